@@ -1,0 +1,1 @@
+"""Latency against peers, baselines and ablations."""

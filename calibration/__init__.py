@@ -1,0 +1,1 @@
+"""INT8 graphs from real scans, behind an accuracy gate."""

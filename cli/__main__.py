@@ -1,0 +1,3 @@
+from ptrt.cli.main import main
+
+main()

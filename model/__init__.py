@@ -1,0 +1,1 @@
+"""Networks, the Brownian bridge and its sampler, in PyTorch."""

@@ -1,0 +1,1 @@
+"""Scan in, scan out."""

@@ -1,0 +1,75 @@
+"""Contrasts, the tasks between them, and what a file's name says about them."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+CONTRASTS = ("t1", "t2", "flair")
+DEFAULT_TARGET = {"t1": "t2", "t2": "flair", "flair": "t1"}
+ENHANCED = "t1ce"
+LABELS = "seg"
+
+SCAN_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh")
+
+_LAST_WORD = re.compile(r"(?P<subject>.*?)[-_. ]*(?<![a-z0-9])(?P<word>[a-z0-9]+)", re.IGNORECASE)
+_KINDS = {
+    **dict.fromkeys(("t1", "t1w", "t1n"), "t1"),
+    **dict.fromkeys(("t2", "t2w"), "t2"),
+    **dict.fromkeys(("flair", "t2f", "t2flair"), "flair"),
+    **dict.fromkeys(("seg", "dseg"), LABELS),
+}
+# T1ce, t1c, T1Gd, T1w+C, t1_mprage_post and BIDS's ce-<agent> entity; but sub-c_T1w and ses-post_T1w are plain.
+_ENHANCED = re.compile(
+    r"(?<![a-z0-9])(?:t1w?[-_. +]*(?:ce?|gd|gado?|post)|ce[-_]?t1w?"
+    r"|t1w?[-_. ].*(?<![a-z0-9])(?:ce|gd|gado?|post(?:contrast|gad)?)"
+    r"|(?:gd|gado?|post[-_]?(?:contrast|gad))[-_. ]t1w?|ce-(?!no|pre|false)[a-z0-9]+_.*t1w)(?![a-z0-9])",
+    re.IGNORECASE,
+)
+
+
+class Task(NamedTuple):
+    source: str
+    target: str
+
+    @property
+    def key(self) -> str:
+        """The spelling used in manifests, file names and JSON."""
+        return f"{self.source}-{self.target}"
+
+    @classmethod
+    def from_key(cls, key: str) -> "Task":
+        source, _, target = key.partition("-")
+        return cls(source, target)
+
+    def __str__(self) -> str:
+        return f"{self.source.upper()}->{self.target.upper()}"
+
+
+PAPER_TASKS = tuple(Task(*pair) for pair in DEFAULT_TARGET.items())
+ALL_TASKS = PAPER_TASKS + tuple(Task(target, source) for source, target in PAPER_TASKS)
+
+
+class ScanName(NamedTuple):
+    subject: str
+    """The name without its contrast word and suffix. Empty for a file called just `t1.nii.gz`."""
+    kind: str | None
+    """A contrast, ENHANCED, LABELS, or None where the name does not say."""
+
+
+def scan_suffix(path: Path) -> str | None:
+    """The file's image suffix, in lower case."""
+    return next((suffix for suffix in SCAN_SUFFIXES if path.name.lower().endswith(suffix)), None)
+
+
+def scan_stem(path: Path) -> str:
+    return path.name[: len(path.name) - len(scan_suffix(path) or "")]
+
+
+def parse_name(path: Path) -> ScanName:
+    """Read a BraTS (2018 to 2023) or BIDS name, where the contrast is the last word."""
+    stem = scan_stem(path)
+    match = _LAST_WORD.fullmatch(stem)
+    kind = _KINDS.get(match["word"].lower()) if match else None
+    if kind in (None, "t1") and _ENHANCED.search(stem):
+        kind = ENHANCED
+    return ScanName(match["subject"] if match and kind else stem, kind)

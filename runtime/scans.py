@@ -1,0 +1,161 @@
+"""Reading a scan into checked voxels and a geometry in millimetres."""
+
+import math
+import warnings
+import zlib
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from isal import igzip, isal_zlib
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError, SpatialImage
+
+from ptrt.runtime.contrasts import SCAN_SUFFIXES, scan_suffix
+from ptrt.runtime.errors import InputError
+
+ScanLike = str | PathLike[str] | SpatialImage
+
+MAX_VOXELS = 2**28  # a 512 x 512 x 1024 scan
+MAX_SIDE = 2048
+MAX_TRAILING_BYTES = 2**24
+MAX_SHEAR_DEGREES = 10
+SYNTHETIC_MARK = b"ptrt synthetic"
+
+_MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}  # NIFTI_UNITS_METER and NIFTI_UNITS_MICRON
+_DAMAGE = (OSError, EOFError, ValueError, OverflowError, zlib.error, isal_zlib.error, ImageFileError, HeaderDataError)
+
+
+@dataclass(frozen=True)
+class Scan:
+    name: str
+    """What messages call it."""
+    voxels: np.ndarray
+    """Three axes in the file's order, with slope and intercept applied."""
+    affine: np.ndarray
+    """Voxel indices to RAS millimetres."""
+    image: Any
+    """The nibabel image, for its header."""
+    notes: tuple[str, ...] = ()
+
+
+def read_scan(source: ScanLike, name: str = "the image") -> Scan:
+    """Read a file or take a loaded image. Whatever is not one 3D volume with an orientation is refused."""
+    if not isinstance(source, SpatialImage):
+        name = str(source)
+    image = source if isinstance(source, SpatialImage) else open_image(Path(source))
+    shape = _volume_shape(image, name)
+    affine, notes = _affine_in_millimetres(image, name)
+    try:
+        voxels = np.asanyarray(image.dataobj) if image is source else _read_voxels(image)
+    except _DAMAGE as error:
+        raise _damaged(name, error) from error
+    return Scan(name, voxels.reshape(shape, order="A"), affine, image, notes)
+
+
+def open_image(path: Path) -> SpatialImage:
+    """Read the header only."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file; check the path")
+    if not path.is_file() or scan_suffix(path) is None:
+        raise InputError(f"{path}: not a scan that ptrt reads; give a file ending in {', '.join(SCAN_SUFFIXES)}")
+    if path.stat().st_size == 0:
+        raise InputError(f"{path}: the file is empty; copy or convert it again")
+    try:
+        with warnings.catch_warnings(), nib.imageglobals.LoggingOutputSuppressor():
+            warnings.simplefilter("ignore")
+            image = nib.load(path, mmap=False)
+    except ImageFileError as error:
+        raise InputError(
+            f"{path}: not a readable {scan_suffix(path)} file ({error}); "
+            "if its name does not match its compression, rename it, else copy it again"
+        ) from error
+    except (*_DAMAGE, nib.freesurfer.mghformat.MGHError, KeyError, TypeError) as error:
+        raise _damaged(str(path), error) from error
+    if not isinstance(image, SpatialImage):
+        raise InputError(f"{path}: holds {type(image).__name__} data, not a volume; give a 3D scan")
+    for member in member_files(image):
+        if not member.exists():
+            raise InputError(f"{path}: its other half, {member.name}, is missing; put the two files together")
+    return image
+
+
+def member_files(image: SpatialImage) -> list[Path]:
+    """The one or two files that an image was read from."""
+    names = (image.file_map[part].filename for part in ("header", "image") if part in image.file_map)
+    return [Path(name) for name in names if name]
+
+
+def is_synthetic(image: SpatialImage) -> bool:
+    return isinstance(image.header, nib.Nifti1Header) and image.header["descrip"].item().startswith(SYNTHETIC_MARK)
+
+
+def _damaged(name: str, error: Exception) -> InputError:
+    cause = " ".join(str(error).split())
+    return InputError(f"{name}: cannot be read; it may be truncated or corrupt ({cause}); copy or convert it again")
+
+
+def _volume_shape(image: SpatialImage, name: str) -> tuple[int, ...]:
+    shape = tuple(int(side) for side in image.shape)
+    size = "x".join(map(str, shape))
+    if math.prod(shape[3:]) != 1:
+        raise InputError(f"{name}: a series of volumes ({size}), not one scan; extract the volume you want")
+    if len(shape) < 3 or min(shape[:3]) < 1:
+        raise InputError(f"{name}: not a 3D volume ({size}); give a whole scan")
+    if math.prod(shape) > MAX_VOXELS or max(shape) > MAX_SIDE:
+        raise InputError(f"{name}: {size} is over the limit of {MAX_VOXELS:,} voxels and {MAX_SIDE} a side; crop it")
+    if image.get_data_dtype().kind not in "iuf":
+        kind = "complex" if image.get_data_dtype().kind == "c" else "RGB"
+        raise InputError(f"{name}: holds {kind} data; give a magnitude image with one value per voxel")
+    return shape[:3]
+
+
+def _affine_in_millimetres(image: SpatialImage, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    header, notes = image.header, []
+    unoriented = InputError(f"{name}: has no orientation, so left and right are unknown; convert it again from DICOM")
+    if image.affine is None:
+        raise unoriented
+    affine = np.array(image.affine, dtype=float)
+    if isinstance(header, nib.Nifti1Header):
+        if not header["sform_code"] and not header["qform_code"]:
+            raise unoriented
+        scale = _MILLIMETRES_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0)
+        if header["sform_code"] and header["qform_code"] and not _qform_matches(header, affine, 0.01 / scale):
+            notes.append("the qform and sform disagree; using the sform")
+        affine[:3] *= scale
+    elif isinstance(header, nib.AnalyzeHeader):
+        raise unoriented
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    if not np.isfinite(affine).all() or not spacing.all():
+        raise unoriented
+    axes = affine[:3, :3] / spacing
+    if np.abs(axes.T @ axes - np.eye(3)).max() > math.sin(math.radians(MAX_SHEAR_DEGREES)):
+        raise InputError(f"{name}: its axes are sheared by over {MAX_SHEAR_DEGREES} degrees; resample it first")
+    return affine, tuple(notes)
+
+
+def _qform_matches(header: nib.Nifti1Header, sform: np.ndarray, tolerance: float) -> bool:
+    try:
+        return np.allclose(header.get_qform(), sform, atol=tolerance)
+    except (ValueError, HeaderDataError):
+        return False
+
+
+def _read_voxels(image: SpatialImage) -> np.ndarray:
+    """Read to the end of the stream, which nibabel does not do, so that gzip checks its CRC."""
+    path, proxy = Path(image.file_map["image"].filename), image.dataobj
+    with igzip.open(path) if path.name.lower().endswith("gz") else path.open("rb") as stream:
+        stream.seek(proxy.offset)
+        voxels = np.empty(math.prod(proxy.shape), proxy.dtype)
+        if (found := stream.readinto(voxels.view(np.uint8))) != voxels.nbytes:
+            raise EOFError(f"{found:,} of {voxels.nbytes:,} bytes of voxels are there")
+        if len(stream.read(MAX_TRAILING_BYTES)) == MAX_TRAILING_BYTES:
+            raise ValueError("far more data than its header describes")
+    voxels = voxels.reshape(proxy.shape, order="F")
+    if (proxy.slope, proxy.inter) != (1, 0):
+        voxels = voxels * np.float32(proxy.slope)
+        voxels += np.float32(proxy.inter)
+    return voxels

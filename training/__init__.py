@@ -1,0 +1,1 @@
+"""Paired data, losses and the training loop."""
