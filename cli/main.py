@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from ptrt.cli.evaluate import evaluate
 from ptrt.runtime.errors import PtrtError, Refusal
 
 app = typer.Typer(
@@ -13,6 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.callback()(lambda: None)  # or typer would run a lone command without its name
+app.command("eval")(evaluate)
 
 
 def main() -> None:
