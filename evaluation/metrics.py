@@ -16,7 +16,7 @@ from ptrt.runtime.errors import InputError
 FRAME = 192  # the paper's centre crop
 WINDOW = 7  # scikit-image's default
 REACH = WINDOW // 2
-SLAB_VOXELS = 2**21  # SSIM holds some 16 temporaries of its input's size
+SLAB_VOXELS = 2**20  # SSIM holds some 16 temporaries of its input's size
 MIN_SQUARED_ERROR = 1e-12  # equal images score 120 dB
 
 Scores = dict[str, float]

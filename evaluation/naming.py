@@ -10,7 +10,7 @@ from ptrt.runtime.errors import InputError
 from ptrt.runtime.scans import SYNTHETIC_MARK, is_synthetic, open_image
 
 _SYNTHETIC_WORDS = r"syn|synth|synthetic|synthesi[sz]ed|fake|pred|predicted|prediction|gen|generated"
-_CONTRAST = r"t1[wn]?|t2[wf]?|flair"
+_CONTRAST = r"t1(?:[wn]|ce?)?|t2[wf]?|flair"
 _DESCRIPTION = re.compile(r"_desc-([a-z0-9]+)", re.IGNORECASE)
 _SOURCE = re.compile(
     rf"(?<![a-z0-9])(?:{_CONTRAST})[-_]?to[-_]?(?=(?:{_CONTRAST})(?![a-z0-9]))"

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 
 from ptrt.runtime.files import write_bytes
@@ -26,9 +27,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, ob
 
 def _cell(value: object) -> object:
     """Numbers stay numbers. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, int | float):
-        return value
-    text = str(value)
+    if isinstance(value, Real):
+        return "" if math.isnan(value) else value
+    text = "" if value is None else str(value)
     return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -20,7 +20,7 @@ from ptrt.evaluation.pictures import worst_cases
 from ptrt.evaluation.report import FILES, summary_lines, write_report
 from ptrt.evaluation.study import evaluate_folders
 from ptrt.runtime.errors import InputError
-from ptrt.runtime.tables import csv_bytes
+from ptrt.runtime.tables import write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
 
@@ -190,9 +190,24 @@ def test_the_worst_case_is_drawn_with_the_patients_right_on_the_left(cohort, tmp
     assert picture[-22:, :19].any()
 
 
-def test_csv_text_never_becomes_a_formula():
-    cells = ["=A1", "+1", "-x", "@a", " =A1", "\t1", "a=b", 'a,"b"\nc', Path("=p"), -1.5, float("nan"), None, "\udcff"]
-    text = csv_bytes(["=head", "absent"], ({"=head": cell} for cell in cells)).decode()
+def test_csv_text_never_becomes_a_formula(tmp_path):
+    cells = [
+        "=A1",
+        "+1",
+        "-x",
+        "@a",
+        " =A1",
+        "\t1",
+        "a=b",
+        'a,"b"\nc',
+        Path("=p"),
+        np.float32(-1.5),
+        np.nan,
+        None,
+        "\udcff",
+    ]
+    write_csv(tmp_path / "t.csv", ["=head", "absent"], ({"=head": cell} for cell in cells))
+    text = (tmp_path / "t.csv").read_bytes().decode()
     assert [row[0] for row in csv.reader(io.StringIO(text, newline=""))] == [
         *("'=head", "'=A1", "'+1", "'-x", "'@a", "' =A1", "'\t1", "a=b", 'a,"b"\nc', "'=p", "-1.5", "", "", "\\udcff")
     ]

@@ -42,6 +42,7 @@ def paired(root, *methods, **options):
             ("A/A_t2", name)
             for name in ("t2/A", "t1_to_t2/A", "A_t1_to_t2", "A_t2_from_flair", "A_t2_gan", "pred_A_t2")
         ],
+        ("A/A_t1ce", "A_fake_t1ce"),
         ("site/A/t2", "A_t2"),
         ("site/A/visit1/t2", "A/visit1/t2"),
         ("gen_01_t2", "gen_01_t2"),
