@@ -5,6 +5,7 @@ import sys
 import typer
 
 from ptrt.cli.evaluate import evaluate
+from ptrt.cli.train import train
 from ptrt.runtime.errors import PtrtError, Refusal
 
 app = typer.Typer(
@@ -14,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)  # or typer would run a lone command without its name
+app.command()(train)
 app.command("eval")(evaluate)
 
 

@@ -16,6 +16,7 @@ from nibabel.spatialimages import HeaderDataError, SpatialImage
 
 from ptrt.runtime.contrasts import SCAN_SUFFIXES, scan_suffix
 from ptrt.runtime.errors import InputError
+from ptrt.runtime.geometry import axial_spacing, axial_view
 
 ScanLike = str | PathLike[str] | SpatialImage
 
@@ -91,6 +92,19 @@ def member_files(image: SpatialImage) -> list[Path]:
 
 def is_synthetic(image: SpatialImage) -> bool:
     return isinstance(image.header, nib.Nifti1Header) and image.header["descrip"].item().startswith(SYNTHETIC_MARK)
+
+
+def same_grid(a: Scan, b: Scan) -> bool:
+    """Whether their voxels coincide in the world, in whatever axis order each is stored."""
+    same_shape = axial_view(a.voxels, a.affine).shape == axial_view(b.voxels, b.affine).shape
+    return same_shape and np.allclose(_corners(a), _corners(b), atol=0.1 * axial_spacing(a.affine).min())
+
+
+def _corners(scan: Scan) -> np.ndarray:
+    """Where the corner voxels of the axial view lie in the world."""
+    ends = np.meshgrid(*[(0, side - 1) for side in scan.voxels.shape], indexing="ij")
+    world = np.stack(ends, axis=-1) @ scan.affine[:3, :3].T + scan.affine[:3, 3]
+    return np.stack([axial_view(world[..., axis], scan.affine) for axis in range(3)])
 
 
 def _damaged(name: str, error: Exception) -> InputError:

@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ptrt.runtime.choices import BACKENDS, MAX_SAMPLES, PRECISIONS
+from ptrt.runtime.contrasts import CONTRASTS
+
+ContrastName = Enum("ContrastName", {name: name for name in CONTRASTS})  # type: ignore[misc]
+BackendName = Enum("BackendName", {name: name for name in ("auto", *BACKENDS)})  # type: ignore[misc]
+PrecisionName = Enum("PrecisionName", {name: name for name in PRECISIONS})  # type: ignore[misc]
+
+Source = Annotated[ContrastName | None, Option("--from", case_sensitive=False, help="The source contrast.")]
+Target = Annotated[
+    ContrastName | None,
+    Option("--to", case_sensitive=False, help="The contrast to make. [default: t1->t2, t2->flair, flair->t1]"),
+]
+Model = Annotated[Path | None, Option(metavar="BUNDLE", help="A bundle folder. [default: the bundled model]")]
+Backend = Annotated[BackendName | None, Option(case_sensitive=False, help="[default: auto, the fastest that works]")]
+Precision = Annotated[PrecisionName | None, Option(case_sensitive=False, help="[default: the back end's own]")]
+Samples = Annotated[
+    int | None, Option(min=2, max=MAX_SAMPLES, help="Write the mean of this many draws, and their deviation as _sd.")
+]
+Seed = Annotated[int, Option(min=0, help="Seeds the draws of --samples.")]
+Threads = Annotated[int | None, Option(min=1, max=1024, help="[default: all that this job was granted]")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results.")]
+Engines = Annotated[Path | None, Option(metavar="DIR", help="The TensorRT engine cache.")]
+
+
+def value_of(choice: Enum | None) -> Any:
+    return None if choice is None else choice.value

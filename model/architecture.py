@@ -1,0 +1,44 @@
+"""The shape of a model, as plain data that checkpoints and bundles store."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A U-Net's levels, finest first."""
+
+    widths: tuple[int, ...]
+    down: tuple[int, ...]
+    """Blocks at each level on the way down."""
+    up: tuple[int, ...]
+    """Blocks at each level but the coarsest on the way up."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    tasks: tuple[str, ...]
+    encoder: Levels | None
+    """None makes a plain BBDM, with no guidance."""
+    denoiser: Levels
+    bbdm_denoiser: bool = False
+    """BBDM's own U-Net, with GroupNorm and attention, in place of plain convolutions."""
+    guide_width: int = 32
+    context_slices: int = 5
+    context_mm: float = 2.0
+    variance: float = 0.005
+    """BBDM's s."""
+    steps: int = 4
+
+    @property
+    def stride(self) -> int:
+        """Slices must be a multiple of this on each side."""
+        return 2 ** max(len(levels.widths) for levels in (self.encoder, self.denoiser) if levels)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Architecture":
+        def levels(fields: dict[str, list[int]] | None) -> Levels | None:
+            return Levels(**{name: tuple(values) for name, values in fields.items()}) if fields else None
+
+        parts = {name: levels(stored[name]) for name in ("encoder", "denoiser")}
+        return cls(**{**stored, **parts, "tasks": tuple(stored["tasks"])})

@@ -1,0 +1,118 @@
+"""The deployable building blocks: convolution, bias, add and ReLU, which every engine fuses."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ptrt.model.architecture import Levels
+
+TIME_FEATURES = 3
+
+
+class Condition(NamedTuple):
+    """What a layer's bias depends on."""
+
+    task: Tensor
+    """One index for the whole batch (no axes), or one per slice."""
+    time: Tensor | None = None
+    """Features of the bridge time, from `time_features`."""
+
+
+def time_features(time: Tensor) -> Tensor:
+    return torch.cos(math.pi * time[..., None] * torch.arange(1, TIME_FEATURES + 1, device=time.device))
+
+
+def fold(image: Tensor) -> Tensor:
+    """Move each 2 x 2 block into channels, in the order of ONNX's SpaceToDepth."""
+    batch, channels, height, width = image.shape
+    if torch.onnx.is_in_onnx_export():
+        shape = (batch, 4 * channels, height // 2, width // 2)
+        return torch.onnx.ops.symbolic("SpaceToDepth", [image], {"blocksize": 2}, dtype=image.dtype, shape=shape)
+    blocks = image.reshape(batch, channels, height // 2, 2, width // 2, 2).permute(0, 2, 4, 3, 5, 1)
+    return blocks.reshape(batch, height // 2, width // 2, 4 * channels).permute(0, 3, 1, 2)
+
+
+def unfold(blocks: Tensor) -> Tensor:
+    """The inverse of `fold`, for one channel."""
+    return functional.pixel_shuffle(blocks, 2)
+
+
+class Layer(nn.Module):
+    """relu(convolution(x) + bias + addend). Task and time enter through the bias alone."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        tasks: int,
+        *,
+        kernel: int = 3,
+        stride: int = 1,
+        upsample: bool = False,
+        relu: bool = True,
+        timed: bool = False,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.stride, self.upsample, self.relu = stride, upsample, relu
+        shape = (inputs, outputs, 2, 2) if upsample else (outputs, inputs, kernel, kernel)
+        fan_in = inputs if upsample else inputs * kernel**2
+        self.weight = nn.Parameter(torch.randn(shape) * gain * math.sqrt((1 + relu) / fan_in))
+        self.task_bias = nn.Parameter(torch.zeros(tasks, outputs))
+        self.time_bias = nn.Parameter(torch.zeros(TIME_FEATURES, outputs)) if timed else None
+
+    def bias(self, condition: Condition) -> Tensor:
+        bias = functional.embedding(condition.task, self.task_bias)
+        if self.time_bias is None or condition.time is None:
+            return bias
+        return bias + (condition.time[..., None].to(bias.dtype) * self.time_bias).sum(-2)
+
+    def forward(self, x: Tensor, condition: Condition, addend: Tensor | None = None) -> Tensor:
+        bias = self.bias(condition)
+        shared_bias = bias if bias.ndim == 1 else None
+        if self.upsample:
+            x = functional.conv_transpose2d(x, self.weight, shared_bias, stride=2)
+        else:
+            x = functional.conv2d(x, self.weight, shared_bias, self.stride, self.weight.shape[-1] // 2)
+        if shared_bias is None:
+            x = x.add_(bias[..., None, None].to(x.dtype))
+        if addend is not None:
+            x = x.add_(addend)
+        return x.relu_() if self.relu else x
+
+
+class PlainUNet(nn.Module):
+    """A U-Net with added skips and no normalisation."""
+
+    def __init__(self, inputs: int, levels: Levels, tasks: int, *, timed: bool = False) -> None:
+        super().__init__()
+
+        def level(first: Layer, width: int, depth: int) -> nn.ModuleList:
+            return nn.ModuleList([first, *(Layer(width, width, tasks, timed=timed) for _ in range(depth))])
+
+        widths = levels.widths
+        self.down = nn.ModuleList(
+            level(Layer(before, width, tasks, stride=2 if index else 1, timed=timed), width, depth)
+            for index, (before, width, depth) in enumerate(zip((inputs, *widths), widths, levels.down, strict=False))
+        )
+        self.up = nn.ModuleList(
+            level(Layer(below, width, tasks, upsample=True, timed=timed, gain=0.5), width, depth)
+            for width, below, depth in zip(widths, widths[1:], levels.up, strict=False)
+        )
+
+    def forward(self, x: Tensor, condition: Condition, guide: Tensor | None = None) -> Tensor:
+        def run(level: nn.Module, x: Tensor, addend: Tensor | None) -> Tensor:
+            for layer in level.children():
+                x, addend = layer(x, condition, addend), None
+            return x
+
+        skips = []
+        for level in self.down:
+            x, guide = run(level, x, guide), None
+            skips.append(x)
+        for level, skip in zip(reversed(self.up), reversed(skips[:-1]), strict=True):
+            x = run(level, x, skip)
+        return x

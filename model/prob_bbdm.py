@@ -1,0 +1,111 @@
+"""Prob-BBDM: a variational encoder that runs once, and guides a denoiser along the bridge.
+
+Inside, images are folded: each 2 x 2 block is four channels at half the resolution.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ptrt.model import bridge
+from ptrt.model.architecture import Architecture
+from ptrt.model.bbdm_unet import BBDMUNet
+from ptrt.model.classifier import ContrastClassifier
+from ptrt.model.layers import Condition, Layer, PlainUNet, fold, time_features, unfold
+
+FOLDED = 4
+LOG_DEVIATION_RANGE = (-6.0, 3.0)
+
+
+class VariationalEncoder(nn.Module):
+    """The latent is z = mean(y) + project(u). The prior of u is N(0, σ(y)²), and the posterior also sees x_0."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        assert architecture.encoder is not None
+        tasks, width, guide = len(architecture.tasks), architecture.encoder.widths[0], architecture.guide_width
+        self.body = PlainUNet(FOLDED * architecture.context_slices, architecture.encoder, tasks)
+        self.mean = Layer(width, guide, tasks, kernel=1, relu=False)
+        self.spread_hidden = Layer(width, guide, tasks)
+        self.spread = Layer(guide, FOLDED, tasks, kernel=1, relu=False, gain=0.1)
+        self.project = Layer(FOLDED, guide, tasks, relu=False, gain=0.1)
+        self.posterior_hidden = Layer(FOLDED, guide, tasks)
+        self.posterior_out = Layer(guide, 2 * FOLDED, tasks, relu=False, gain=0.1)
+
+    def prior(self, features: Tensor, condition: Condition) -> Tensor:
+        """log σ."""
+        return self.spread(self.spread_hidden(features, condition), condition).clamp(*LOG_DEVIATION_RANGE)
+
+    def posterior(self, mean: Tensor, target: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
+        """The mean and log σ of u given the target, both in units of the prior's σ."""
+        hidden = self.posterior_hidden(target, condition, mean)
+        shift, log_ratio = self.posterior_out(hidden, condition).float().chunk(2, dim=1)
+        return shift, log_ratio.clamp(*LOG_DEVIATION_RANGE)
+
+    def latent(self, mean: Tensor, log_deviation: Tensor, draw: Tensor, condition: Condition) -> Tensor:
+        return self.project(log_deviation.exp() * draw, condition, mean)
+
+
+def kl_divergence(shift: Tensor, log_ratio: Tensor) -> Tensor:
+    """KL(posterior || prior) of each element, from the output of `VariationalEncoder.posterior`."""
+    return 0.5 * (shift**2 + (2 * log_ratio).exp() - 1) - log_ratio
+
+
+class LightDenoiser(nn.Module):
+    """Predicts x_0 directly."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        tasks = len(architecture.tasks)
+        self.body = PlainUNet(FOLDED, architecture.denoiser, tasks, timed=True)
+        self.head = Layer(architecture.denoiser.widths[0], FOLDED, tasks, kernel=1, relu=False, timed=True, gain=0.2)
+
+    def forward(self, state: Tensor, condition: Condition, guide: Tensor | None) -> Tensor:
+        return self.head(self.body(state, condition, guide), condition)
+
+
+class ProbBBDM(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.encoder = VariationalEncoder(architecture) if architecture.encoder else None
+        self.denoiser = (
+            BBDMUNet(architecture.denoiser, architecture.guide_width)
+            if architecture.bbdm_denoiser
+            else LightDenoiser(architecture)
+        )
+        self.classifier = ContrastClassifier()
+
+    def source_of(self, stack: Tensor) -> Tensor:
+        """The stack's own slice, without its neighbours, folded."""
+        centre = self.architecture.context_slices // 2
+        return fold(stack[:, centre : centre + 1])
+
+    def denoise(self, state: Tensor, time: Tensor, task: Tensor, guide: Tensor | None) -> Tensor:
+        """An estimate of the target, from a point on the bridge."""
+        if self.architecture.bbdm_denoiser:
+            return self.denoiser(state, time, guide)
+        return self.denoiser(state, Condition(task, time_features(time)), guide).to(state.dtype)
+
+    def walk(
+        self, source: Tensor, task: Tensor, guide: Tensor | None, noise: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
+        """Every step's estimate of the target."""
+
+        def predict(state: Tensor, time: float) -> Tensor:
+            return self.denoise(state, torch.full((), time, device=state.device), task, guide)
+
+        times = bridge.bridge_times(self.architecture.steps)
+        return bridge.sample(predict, source, times, self.architecture.variance, noise)
+
+    def forward(self, stack: Tensor, task: Tensor, noise: Tensor | None = None) -> Tensor:
+        """[N, context, H, W] to [N, 1, H, W]. `noise` is [N, steps, H, W]: the latent's draw, then the bridge's."""
+        steps, condition, guide = self.architecture.steps, Condition(task), None
+        draws = None if noise is None else [fold(noise[:, step : step + 1]) for step in range(steps)]
+        if self.encoder is not None:
+            features = self.encoder.body(fold(stack), condition)
+            guide = self.encoder.mean(features, condition)
+            if draws:
+                guide = self.encoder.latent(guide, self.encoder.prior(features, condition), draws[0], condition)
+        return unfold(self.walk(self.source_of(stack), task, guide, draws[1:] if draws else None)[-1])

@@ -1,0 +1,94 @@
+"""Finding the brain in a scan: the one door through which scans reach synthesis, training and calibration."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptrt.runtime import plausibility
+from ptrt.runtime.errors import BackendUnavailable, InputError, install_hint
+from ptrt.runtime.foreground import fill_holes, find_foreground
+from ptrt.runtime.geometry import Box, axial_spacing, axial_view, bounding_box
+from ptrt.runtime.intensity import Levels, brain_levels
+from ptrt.runtime.scans import Scan, same_grid
+
+
+@dataclass(frozen=True)
+class Brain:
+    """The brain's bounding box, as axial slices at the scan's own resolution."""
+
+    voxels: np.ndarray
+    mask: np.ndarray
+    box: Box
+    spacing: np.ndarray
+    levels: Levels
+    stripped: bool
+
+    def values(self) -> np.ndarray:
+        """A finite float32 copy. A NaN or infinity in the brain becomes the mean of its neighbours."""
+        with np.errstate(over="ignore"):
+            values = self.voxels.astype(np.float32, order="C")
+        if self.voxels.dtype.kind == "f" and (broken := ~np.isfinite(values)).any():
+            values[broken] = self.levels.median
+            z, y, x = np.nonzero(broken & self.mask)
+            around = [(y + dy, x + dx) for dy, dx in ((0, 1), (0, -1), (1, 0), (-1, 0))]
+            _, height, width = values.shape
+            values[z, y, x] = sum(values[z, y.clip(0, height - 1), x.clip(0, width - 1)] / 4 for y, x in around)
+        return values
+
+
+def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> Brain:
+    """Use the mask if there is one, else the foreground of a stripped scan, else strip the skull."""
+    volume, spacing = axial_view(scan.voxels, scan.affine), axial_spacing(scan.affine)
+    plausibility.check_field(scan.name, volume.shape, spacing)
+    if given_mask is None:
+        # Compared in the file's own order, which is faster than through a flipped view.
+        box, mask = _cropped(axial_view(find_foreground(scan.voxels), scan.affine), scan.name)
+        mask = fill_holes(mask)
+    else:
+        box, mask = _cropped(_mask_on_grid(given_mask, scan), given_mask.name)
+    plausibility.check_intensities(scan.name, volume[box], mask)
+
+    stripped = given_mask is None and plausibility.has_skull(volume[box], mask, spacing)
+    if stripped:
+        plausibility.check_head_size(scan.name, volume, spacing)
+        box, mask = _cropped(axial_view(_strip(scan, threads), scan.affine), scan.name)
+    masked_by = given_mask or scan
+    plausibility.check_size(masked_by.name, mask, spacing, plausibility.MAX_BRAIN_MM)
+    if plausibility.exceeds_a_brain(mask, spacing):
+        raise InputError(f"{masked_by.name}: the brain mask covers more than a brain; give a tighter one with --mask")
+
+    levels = brain_levels(volume[box], mask)
+    if levels.deviation <= 1e-6 * abs(levels.mean):
+        raise _blank(scan.name)
+    return Brain(volume[box], mask, box, spacing, levels, stripped)
+
+
+def _blank(name: str) -> InputError:
+    return InputError(f"{name}: the image is blank or constant; check the step that made it")
+
+
+def _cropped(mask: np.ndarray, name: str) -> tuple[Box, np.ndarray]:
+    box = bounding_box(mask)
+    if box[0].start == box[0].stop:
+        raise _blank(name)
+    return box, np.ascontiguousarray(mask[box])
+
+
+def _mask_on_grid(mask: Scan, scan: Scan) -> np.ndarray:
+    if not same_grid(mask, scan):
+        raise InputError(f"{mask.name}: the mask is not on the grid of {scan.name}; resample it onto that scan")
+    values = axial_view(mask.voxels, mask.affine)
+    is_probability = values.dtype.kind == "f" and np.fmax.reduce(values, axis=None) <= 1.001
+    return values > (0.5 if is_probability else 0)
+
+
+def _strip(scan: Scan, threads: int) -> np.ndarray:
+    from ptrt.runtime.stripping import strip_skull
+
+    try:
+        return strip_skull(scan.voxels, scan.affine, threads)
+    except BackendUnavailable as error:
+        raise InputError(
+            f"{scan.name}: shows a whole head, and the model needs the brain alone; "
+            f"give a brain mask with --mask, or let ptrt strip the skull: {install_hint('strip')}"
+        ) from error

@@ -1,0 +1,12 @@
+"""What a caller may choose between. Free of heavy imports, for the command line's sake."""
+
+# In the order that `auto` tries them, each with its precisions, the default first.
+BACKENDS = {
+    "tensorrt": ("fp16", "int8"),
+    "torch-cuda": ("fp16",),
+    "onnx-cuda": ("fp16", "fp32"),
+    "cpu": ("int8", "fp32"),
+    "torch": ("fp32",),
+}
+PRECISIONS = ("fp32", "fp16", "int8")
+MAX_SAMPLES = 256

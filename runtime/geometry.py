@@ -1,0 +1,77 @@
+"""Between a scan's own grid and the model's: axis order, boxes and resampling. Arrays here are [z, y, x], RAS."""
+
+import numpy as np
+from nibabel.orientations import apply_orientation, io_orientation
+
+Box = tuple[slice, ...]
+
+NATIVE_IN_PLANE_MM = (0.89, 1.11)  # training zooms cover this range, and not interpolating keeps detail
+THINNEST_NATIVE_SLICE_MM = 0.75
+_BLOCK = 32
+
+
+def axial_view(voxels: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """The same memory as a stack of axial slices, by flips and transposes alone."""
+    return apply_orientation(voxels, io_orientation(affine)).T
+
+
+def axial_spacing(affine: np.ndarray) -> np.ndarray:
+    """Millimetres per voxel along the axes of `axial_view`."""
+    return np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(io_orientation(affine)[:, 0])][::-1]
+
+
+def model_shape(shape: tuple[int, ...], spacing: np.ndarray) -> tuple[int, ...]:
+    """The grid that covers the same field at about 1 mm in plane. Slices stay native unless they are thin."""
+    low, high = NATIVE_IN_PLANE_MM
+    native = [spacing[0] >= THINNEST_NATIVE_SLICE_MM, *(low <= mm <= high for mm in spacing[1:])]
+    return tuple(n if keep else max(1, round(n * mm)) for n, mm, keep in zip(shape, spacing, native, strict=True))
+
+
+def span(occupied: np.ndarray) -> slice:
+    """From the first true entry to the last."""
+    found = np.flatnonzero(occupied)
+    return slice(int(found[0]), int(found[-1]) + 1) if found.size else slice(0, 0)
+
+
+def bounding_box(mask: np.ndarray) -> Box:
+    footprint = mask.any(axis=0)
+    return span(mask.any(axis=(1, 2))), span(footprint.any(axis=1)), span(footprint.any(axis=0))
+
+
+def resample(volume: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Cubic resampling, edge to edge, averaging where it shrinks."""
+    for axis in np.argsort(np.divide(shape, volume.shape)):  # shrink first, so later passes have less to do
+        if shape[axis] != volume.shape[axis]:
+            volume = _resample_axis(volume, int(axis), shape[axis])
+    return volume
+
+
+def resample_inside(volume: np.ndarray, mask: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Resample a volume that is zero outside `mask` without darkening its edge. Also gives each voxel's coverage."""
+    coverage = resample(mask, shape).astype(np.float32, copy=False)
+    values = resample(volume, shape)
+    return np.divide(values, coverage, out=np.zeros_like(values), where=coverage > 1e-3), coverage
+
+
+def _cubic_weights(before: int, after: int) -> np.ndarray:
+    """[after, before]: Keys' kernel with a = -0.5."""
+    step = before / after
+    centres = (np.arange(after) + 0.5) * step - 0.5
+    d = np.abs(np.arange(before) - centres[:, None]) / max(step, 1)
+    weights = np.select([d < 1, d < 2], [(1.5 * d - 2.5) * d**2 + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2])
+    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def _resample_axis(volume: np.ndarray, axis: int, size: int) -> np.ndarray:
+    weights = _cubic_weights(volume.shape[axis], size)
+    result = np.empty((*volume.shape[:axis], size, *volume.shape[axis + 1 :]), np.float32)
+    # The matrix is banded, so multiplying it block by block keeps the cost linear in the voxels.
+    for start in range(0, size, _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        band = span(weights[rows].any(axis=0))
+        if axis == 2:
+            np.matmul(volume[..., band], weights[rows, band].T, out=result[..., rows])
+        else:
+            source, target = (np.moveaxis(array, axis, 1) for array in (volume, result))
+            np.matmul(weights[rows, band], source[:, band], out=target[:, rows])
+    return result

@@ -1,0 +1,128 @@
+"""One training step: gradients, Muon or Adam, and the moving average. On a GPU it replays as a CUDA graph."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ptrt.training.presets import Recipe
+
+MUON_MOMENTUM = 0.95
+MUON_MIN_CHANNELS = 16
+ADAM_SHARE_OF_MUON_RATE = 0.15
+EMA_DECAY = 0.999
+EAGER_STEPS = 3  # cuDNN picks its kernels in these, which it cannot do under capture
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps on a batch, with the coefficients of Jordan et al., Muon, 2024."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def uses_bfloat16(device: torch.device) -> bool:
+    """Only where the hardware has it; emulation is slower than FP32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+class Optimiser:
+    """torch.optim.Muon takes neither convolutions nor a rate that changes inside a CUDA graph, hence this one."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.model, self.recipe = model, recipe
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.parameters = list(model.parameters())
+        self.device = self.parameters[0].device
+        self.rate, self.steps, self.skipped = (torch.zeros((), device=self.device) for _ in range(3))
+
+        by_shape, others = defaultdict(list), []
+        for parameter in self.parameters:
+            is_matrix = parameter.ndim == 4 and min(parameter.shape[:2]) >= MUON_MIN_CHANNELS
+            (by_shape[parameter.shape] if is_matrix and recipe.optimiser == "muon" else others).append(parameter)
+        self.groups = list(by_shape.values())
+        self.momenta = [torch.zeros(len(group), *group[0].shape, device=self.device) for group in self.groups]
+        self.adam_rate = torch.zeros((), device=self.device)
+        betas = (0.9, 0.99 if self.groups else 0.999)
+        self.adam = torch.optim.Adam(others, self.adam_rate, betas, 1e-10, fused=True, capturable=self.rate.is_cuda)
+        for parameter in others:  # made now, so that they can be restored before the first step
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[parameter] = {"step": torch.zeros((), device=self.device), **moments}
+
+    def set_rate(self, share: float) -> None:
+        rate = share * self.recipe.learning_rate
+        self.rate.fill_(rate)
+        self.adam_rate.fill_(rate * ADAM_SHARE_OF_MUON_RATE if self.groups else rate)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything that a resumed run must restore, by name. Copy into these to restore it."""
+        adam = [tensor for state in self.adam.state.values() for tensor in state.values()]
+        everything = [*self.parameters, *self.average.parameters(), *self.momenta, *adam, self.steps, self.skipped]
+        return {str(index): tensor.detach() for index, tensor in enumerate(everything)}
+
+    def step(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16(self.device)):
+            loss = compute_loss()
+        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        self._update(gradients)
+        return loss.detach()
+
+    @torch.no_grad()
+    def _update(self, gradients: tuple[Tensor, ...]) -> None:
+        # A graph cannot branch, so a non-finite step is counted and given no gradient.
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        norm = flat.norm()
+        self.skipped += ~norm.isfinite()
+        flat = torch.where(norm.isfinite(), flat / norm.clamp(min=1), 0)
+        pieces = flat.split([parameter.numel() for parameter in self.parameters])
+        gradient_of = {p: piece.view(p.shape) for p, piece in zip(self.parameters, pieces, strict=True)}
+
+        for group, momentum in zip(self.groups, self.momenta, strict=True):
+            gradient = torch.stack([gradient_of[parameter] for parameter in group])
+            momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
+            direction = orthogonalise(gradient.lerp_(momentum, MUON_MOMENTUM).flatten(2)).reshape(gradient.shape)
+            torch._foreach_mul_(group, 1 - self.rate * self.recipe.weight_decay)
+            torch._foreach_sub_(group, list(direction.float() * self.rate))
+        for parameter in self.adam.state:
+            parameter.grad = gradient_of[parameter]
+        self.adam.step()
+
+        self.steps += 1
+        forget = (20 / (self.steps + 19)).clamp(min=1 - EMA_DECAY)
+        average = list(self.average.parameters())
+        change = torch._foreach_sub(self.parameters, average)
+        torch._foreach_mul_(change, forget)
+        torch._foreach_add_(average, change)
+
+
+class Replayed:
+    """Calls a step; on a GPU, captures it after a few calls and replays it from then on."""
+
+    def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
+        self._step, self._calls = step, 0
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self) -> Tensor:
+        if self._stream is None:
+            return self._step()
+        self._calls += 1
+        if self._calls <= EAGER_STEPS:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream), torch.backends.cudnn.flags(True, benchmark=True):
+                loss = self._step()
+            torch.cuda.synchronize()
+            return loss
+        if self._calls == EAGER_STEPS + 1:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, stream=self._stream), torch.backends.cudnn.flags(True, benchmark=True):
+                self._loss = self._step()
+        self._graph.replay()
+        return self._loss
