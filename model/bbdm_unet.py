@@ -84,9 +84,9 @@ class BBDMUNet(nn.Module):
                 self.upsample[str(len(self.up) - 1)] = ResidualBlock(width, width, embedding, zoom=2)
         self.head = nn.Sequential(_norm(width), nn.SiLU(), _silent(nn.Conv2d(width, 1, 3, padding=1)))
 
-    def forward(self, state: Tensor, time: Tensor, guide: Tensor | None) -> Tensor:
+    def forward(self, state: Tensor, time: Tensor | float, guide: Tensor | None) -> Tensor:
         frequencies = 10_000 ** -torch.linspace(0, 1, self.base // 2, device=state.device)
-        angles = 1000 * time.reshape(-1, 1) * frequencies
+        angles = 1000 * (time[:, None] if isinstance(time, Tensor) else time) * frequencies[None]
         embedding = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1).to(state.dtype))
         x = self.stem(unfold(state))
         skips = [x := x if guide is None else x + self.guide(guide)]

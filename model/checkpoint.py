@@ -11,6 +11,7 @@ from ptrt.model.architecture import Architecture
 from ptrt.model.prob_bbdm import ProbBBDM
 
 FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.safetensors"
 
 
 def pack(tensors: dict[str, torch.Tensor], facts: dict[str, Any]) -> bytes:

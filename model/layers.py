@@ -17,12 +17,8 @@ class Condition(NamedTuple):
 
     task: Tensor
     """One index for the whole batch (no axes), or one per slice."""
-    time: Tensor | None = None
-    """Features of the bridge time, from `time_features`."""
-
-
-def time_features(time: Tensor) -> Tensor:
-    return torch.cos(math.pi * time[..., None] * torch.arange(1, TIME_FEATURES + 1, device=time.device))
+    time: Tensor | float | None = None
+    """The bridge time, likewise."""
 
 
 def fold(image: Tensor) -> Tensor:
@@ -68,7 +64,9 @@ class Layer(nn.Module):
         bias = functional.embedding(condition.task, self.task_bias)
         if self.time_bias is None or condition.time is None:
             return bias
-        return bias + (condition.time[..., None].to(bias.dtype) * self.time_bias).sum(-2)
+        time = condition.time[:, None, None] if isinstance(condition.time, Tensor) else condition.time
+        harmonics = torch.arange(1, TIME_FEATURES + 1, device=bias.device)[:, None]
+        return bias + (torch.cos(math.pi * time * harmonics).to(bias.dtype) * self.time_bias).sum(-2)
 
     def forward(self, x: Tensor, condition: Condition, addend: Tensor | None = None) -> Tensor:
         bias = self.bias(condition)

@@ -5,14 +5,13 @@ Inside, images are folded: each 2 x 2 block is four channels at half the resolut
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from ptrt.model import bridge
 from ptrt.model.architecture import Architecture
 from ptrt.model.bbdm_unet import BBDMUNet
 from ptrt.model.classifier import ContrastClassifier
-from ptrt.model.layers import Condition, Layer, PlainUNet, fold, time_features, unfold
+from ptrt.model.layers import Condition, Layer, PlainUNet, fold, unfold
 
 FOLDED = 4
 LOG_DEVIATION_RANGE = (-6.0, 3.0)
@@ -82,11 +81,11 @@ class ProbBBDM(nn.Module):
         centre = self.architecture.context_slices // 2
         return fold(stack[:, centre : centre + 1])
 
-    def denoise(self, state: Tensor, time: Tensor, task: Tensor, guide: Tensor | None) -> Tensor:
+    def denoise(self, state: Tensor, time: Tensor | float, task: Tensor, guide: Tensor | None) -> Tensor:
         """An estimate of the target, from a point on the bridge."""
         if self.architecture.bbdm_denoiser:
             return self.denoiser(state, time, guide)
-        return self.denoiser(state, Condition(task, time_features(time)), guide).to(state.dtype)
+        return self.denoiser(state, Condition(task, time), guide).to(state.dtype)
 
     def walk(
         self, source: Tensor, task: Tensor, guide: Tensor | None, noise: Sequence[Tensor] | None = None
@@ -94,7 +93,7 @@ class ProbBBDM(nn.Module):
         """Every step's estimate of the target."""
 
         def predict(state: Tensor, time: float) -> Tensor:
-            return self.denoise(state, torch.full((), time, device=state.device), task, guide)
+            return self.denoise(state, time, task, guide)
 
         times = bridge.bridge_times(self.architecture.steps)
         return bridge.sample(predict, source, times, self.architecture.variance, noise)

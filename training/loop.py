@@ -25,7 +25,6 @@ from ptrt.training.presets import Recipe
 from ptrt.training.subjects import DEPTH, Split, split_subjects
 from ptrt.training.validation import MAX_SUBJECTS, Validation, validate, validation_batches
 
-CHECKPOINT = "checkpoint.safetensors"
 RESUME_STATE = "resume.safetensors"
 SECONDS_BETWEEN_SAVES = {"cuda": 60, "cpu": 300}
 SLICES_PER_SUBJECT = 70
@@ -55,7 +54,7 @@ def train(
         recipe, seed = Recipe.from_dict(facts["recipe"]), facts["seed"]
     elif run.is_dir() and any(run.iterdir()):
         raise OutputError(f"{run}: is not empty; pass --resume to continue its run, or choose another folder")
-    check_output(run / CHECKPOINT, overwrite=True)
+    check_output(run / checkpoint.CHECKPOINT, overwrite=True)
 
     split = split_subjects(data, recipe.split)
     names = {part: [subject.name for subject in subjects] for part, subjects in vars(split).items()}
@@ -93,7 +92,7 @@ def train(
         }
         state = {"recipe": recipe.as_dict(), "seed": seed, "budget": asdict(budget), "split": names}
         write_bytes(run / RESUME_STATE, checkpoint.pack(optimiser.tensors(), state))
-        write_bytes(run / CHECKPOINT, checkpoint.pack_model(optimiser.average, provenance))
+        write_bytes(run / checkpoint.CHECKPOINT, checkpoint.pack_model(optimiser.average, provenance))
         write_bytes(run / "samples.png", picture_grid(validation.picture, ["source", "synthetic", "real"]))
         write_json(run / "split.json", names)
         with (run / "log.jsonl").open("a") as log:

@@ -1,0 +1,149 @@
+"""`ptrt export`: a checkpoint in, a checked bundle out, or nothing."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ptrt.export.draft import Draft
+from ptrt.export.graphs import classifier_graph, float_graphs, with_fp16_storage
+from ptrt.export.probe import probe_stacks
+from ptrt.model.checkpoint import CHECKPOINT, load_model, pack_model
+from ptrt.model.prob_bbdm import ProbBBDM
+from ptrt.model.ranges import PeakRecorder
+from ptrt.runtime.agreement import REQUIRED_DB, compare
+from ptrt.runtime.backends import Settings, open_backend
+from ptrt.runtime.backends.cpu import CpuBackend
+from ptrt.runtime.bundle import CLASSIFIER, FORMAT_VERSION, FP32, MANIFEST, PROBE, WEIGHTS, Bundle, Graph, Network
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.errors import AccuracyError, BundleError, OutputError
+from ptrt.runtime.files import atomic_folder
+from ptrt.runtime.onnx_sessions import cpu_session
+from ptrt.runtime.probe import PROBE_DRAW, answer_key, probe_slices, read_probe
+
+FP16_MAX = 65504.0
+FP16_HEADROOM = 16  # other scans will push activations further than the validation scans did
+
+
+def export(
+    source: Path | None,
+    out: Path,
+    *,
+    steps: int | None = None,
+    overwrite: bool = False,
+    threads: int = 1,
+    say: Callable[[str], None] = print,
+) -> Bundle:
+    """`source` is a run folder, a checkpoint or a bundle; None is the bundled model."""
+    weights = _weights_of(source)
+    check_bundle_output(out, overwrite)
+    try:
+        model, provenance = load_model(str(weights), **({"steps": steps} if steps else {}))
+    except ValueError as error:
+        raise BundleError(f"{weights}: {error}") from error
+    _check_fp16_range(model, provenance["activation_peak"])
+    model = model.half().float()  # stored once, in FP16, so the reference is these rounded weights
+
+    with atomic_folder(out) as folder:
+        draft = Draft(folder, _manifest(model, provenance))
+        draft.add_file(WEIGHTS, pack_model(model, provenance, torch.float16))
+        draft.add_file(CLASSIFIER, classifier_graph(model).SerializeToString())
+        graphs = []
+        for graph, proto in float_graphs(model):
+            draft.add_graph(graph, with_fp16_storage(proto) if graph.kind == FP32 else proto, {})
+            graphs.append(graph)
+        draft.add_file(PROBE, _probe(draft.seal(), threads))
+        bundle = draft.seal()
+        _check_classifier(bundle, model)
+        for graph in graphs:
+            found = probe_agreement(bundle, graph, threads)
+            if found < REQUIRED_DB[graph.kind]:
+                raise AccuracyError(
+                    f"{graph.name} agrees with PyTorch to {found:.1f} dB, below {REQUIRED_DB[graph.kind]:.0f}; "
+                    "no bundle was written"
+                )
+            draft.manifest["graphs"][graph.name] = {
+                "agreement_db": found,
+                "measured_on": "the probe",
+                "probe_db": found,
+            }
+            say(f"{graph.name:22} agrees with PyTorch to {found:.1f} dB")
+        draft.seal()
+    return Bundle(out)
+
+
+def probe_agreement(bundle: Bundle, graph: Graph, threads: int) -> float:
+    """Of any kind of graph, run by ONNX Runtime on the CPU."""
+    slices, expected = read_probe(bundle.path(PROBE), graph.task, graph.noisy)
+    with CpuBackend(bundle, Settings(graph.kind, threads)) as backend:
+        answer = backend.run_unproven(slices, graph.task, PROBE_DRAW if graph.noisy else None)
+    return round(compare(expected, answer, slices.mask).decibels, 1)
+
+
+def check_bundle_output(out: Path, overwrite: bool) -> None:
+    """Replacing a folder deletes what it holds, so it must hold a bundle and nothing else."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not overwrite:
+        raise OutputError(f"{out}: already exists; choose another folder or pass --overwrite")
+    try:
+        known = {MANIFEST, *Bundle(out).manifest["files"]}
+    except BundleError as error:
+        raise OutputError(f"{out}: is not a whole bundle, so it is not replaced; choose another folder") from error
+    if others := sorted(path.name for path in out.iterdir() if path.name not in known):
+        raise OutputError(f"{out}: also holds {others[0]}, which replacing the bundle would delete; move it first")
+
+
+def _weights_of(source: Path | None) -> Path:
+    if source is None or (source / MANIFEST).is_file():
+        return Bundle(source).path(WEIGHTS)
+    weights = source / CHECKPOINT if source.is_dir() else source
+    if not weights.is_file():
+        raise BundleError(f"{source}: holds no checkpoint; give the --out folder of `ptrt train`")
+    return weights
+
+
+def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
+    """ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so running them there would hide an overflow."""
+    shape = model.architecture
+    with PeakRecorder() as recorder:
+        for index, key in enumerate(shape.tasks):
+            stacks = probe_stacks(Task.from_key(key).source, shape.context_slices)[:1]
+            model(torch.from_numpy(stacks).float(), torch.tensor(index))
+    if not (peak := max(recorded_peak, recorder.peak)) * FP16_HEADROOM <= FP16_MAX:
+        raise AccuracyError(f"activations reach {peak:.3g}, so FP16 could overflow; no bundle was written")
+
+
+def _manifest(model: ProbBBDM, provenance: dict[str, Any]) -> dict[str, Any]:
+    shape = model.architecture
+    network = Network((), shape.steps, shape.stride, shape.context_slices, shape.context_mm, not shape.bbdm_denoiser)
+    return {
+        "format_version": FORMAT_VERSION,
+        "network": {**asdict(network), "tasks": shape.tasks},
+        "provenance": provenance,
+        "graphs": {},
+    }
+
+
+def _probe(bundle: Bundle, threads: int) -> bytes:
+    network = bundle.network
+    arrays: dict[str, Any] = {task.source: probe_stacks(task.source, network.context_slices) for task in network.tasks}
+    with open_backend("torch", bundle, Settings("fp32", threads)) as reference:
+        for task in network.tasks:
+            slices = probe_slices(arrays[task.source].astype(np.float32))
+            for draw in (None, PROBE_DRAW):
+                arrays[answer_key(task, draw is not None)] = reference.run_unproven(slices, task, draw) * slices.mask
+    packed = BytesIO()
+    np.savez_compressed(packed, **arrays)
+    return packed.getvalue()
+
+
+def _check_classifier(bundle: Bundle, model: ProbBBDM) -> None:
+    slices = probe_stacks("t1", 1).astype(np.float32)
+    logits = cpu_session(bundle.path(CLASSIFIER)).run(None, {"slices": slices})[0]
+    if not np.allclose(logits, model.classifier(torch.from_numpy(slices)), atol=1e-2):
+        raise AccuracyError("the contrast classifier's graph disagrees with PyTorch; no bundle was written")

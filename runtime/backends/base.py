@@ -1,0 +1,133 @@
+"""The contract that every back end keeps: prepared slices in, synthetic slices out."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from ptrt.runtime.agreement import REQUIRED_DB, compare
+from ptrt.runtime.bundle import PROBE, Bundle, Graph
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.errors import AccuracyError, PtrtError
+from ptrt.runtime.probe import PROBE_DRAW, read_probe
+from ptrt.runtime.slices import Draw, Slices, Window, plan_windows
+
+INT8_PROBE_SLACK_DB = 3.0
+
+Job = TypeVar("Job")
+Opened = TypeVar("Opened", bound="Backend")
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str
+    threads: int = 1
+    batch: int | None = None
+    """Slices per batch. None takes the back end's own best."""
+    engines: Path | None = None
+    notify: Callable[[str], None] = lambda message: None
+    """Told of slow first-use work, such as building an engine."""
+
+
+class Backend(ABC):
+    """A constructor raises BackendUnavailable if it cannot run here. Calls from several threads take turns."""
+
+    name: ClassVar[str]
+    best_batch: ClassVar[int] = 1
+    side_multiple: ClassVar[int] = 1
+    device = "CPU"
+
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        self.bundle, self.settings, self.network = bundle, settings, bundle.network
+        self.precision, self.batch = settings.precision, settings.batch or self.best_batch
+        self._probe_db: dict[Graph, float] = {}
+        self._turn = threading.RLock()
+        self._workers: ThreadPoolExecutor | None = None
+        self._closed = False
+
+    @abstractmethod
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        """Run each window, and hand its answer to `_paste`."""
+
+    def graph(self, task: Task, noisy: bool = False) -> Graph:
+        return Graph(task, self.precision, noisy)
+
+    def windows(self, slices: Slices) -> list[Window]:
+        stride = self.network.stride if self.network.croppable else None
+        return plan_windows(slices.mask, self.batch, stride, self.side_multiple)
+
+    def prove(self, task: Task, noisy: bool = False) -> float:
+        """Answer the bundle's probe, once per graph. Returns the agreement in dB, or raises AccuracyError."""
+        graph = self.graph(task, noisy)
+        with self._turn:
+            if graph not in self._probe_db:
+                recorded = self.bundle.measured(graph)["probe_db"]
+                # INT8 is gated on real scans. Here it must do as well as it did there, which saturating CPUs do not.
+                required = recorded - INT8_PROBE_SLACK_DB if self.precision == "int8" else REQUIRED_DB[self.precision]
+                slices, expected = read_probe(self.bundle.path(PROBE), task, noisy)
+                answer = self.run_unproven(slices, task, PROBE_DRAW if noisy else None)
+                found = compare(expected, answer, slices.mask).decibels
+                if found < required:
+                    raise AccuracyError(
+                        f"{self.name} in {self.precision} fails the bundle's probe on this machine "
+                        f"({found:.1f} dB, and {required:.1f} are needed); choose another --backend or --precision"
+                    )
+                self._probe_db[graph] = found
+            return self._probe_db[graph]
+
+    def run(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
+        """[N, H, W], finite, and the caller's to keep. Only voxels in `slices.mask` mean anything."""
+        self.prove(task, draw is not None)
+        return self.run_unproven(slices, task, draw)
+
+    def run_unproven(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
+        """For code that measures a graph itself."""
+        out = np.zeros(slices.mask.shape, np.float32)
+        with self._turn:
+            if self._closed:
+                raise PtrtError(f"the {self.name} back end is closed")
+            self._compute(self.graph(task, draw is not None), slices, self.windows(slices), draw, out)
+        return out
+
+    def inputs(self, slices: Slices, window: Window, draw: Draw | None) -> dict[str, np.ndarray]:
+        """The graph's inputs for a window, in host memory."""
+        inputs = {"stack": np.array(slices.stacks[window.z, :, window.y, window.x], order="C")}
+        if draw is not None:
+            count, height, width = window.shape
+            inputs["noise"] = np.empty((count, self.network.steps, height, width), np.float32)
+            draw.fill(inputs["noise"], slices, window, brain_only=self.network.croppable)
+        return inputs
+
+    def _paste(self, out: np.ndarray, window: Window, answer: np.ndarray) -> None:
+        if not np.isfinite(answer).all():
+            raise AccuracyError(f"{self.name} in {self.precision} gave values that are not finite; try --backend cpu")
+        out[window] = answer.reshape(window.shape)
+
+    def _in_parallel(self, work: Callable[[Job], None], jobs: Sequence[Job], threads: int) -> None:
+        """Returns or raises only when no job is still running."""
+        if len(jobs) == 1:
+            return work(jobs[0])
+        self._workers = self._workers or ThreadPoolExecutor(threads, thread_name_prefix="ptrt")
+        futures = [self._workers.submit(work, job) for job in jobs]
+        try:
+            for future in futures:
+                future.result()
+        finally:
+            wait([future for future in futures if not future.cancel()])
+
+    def close(self) -> None:
+        with self._turn:
+            self._closed = True
+            if self._workers:
+                self._workers.shutdown()
+
+    def __enter__(self: Opened) -> Opened:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

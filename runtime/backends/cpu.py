@@ -1,0 +1,33 @@
+"""ONNX Runtime on the CPU. Each thread takes whole slices, which stay in its cache and need no barriers."""
+
+from typing import Any
+
+import numpy as np
+
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.bundle import Bundle, Graph
+from ptrt.runtime.onnx_sessions import cpu_session
+from ptrt.runtime.slices import Draw, Slices, Window
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        super().__init__(bundle, settings)
+        self._sessions: dict[Graph, Any] = {}
+
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        if graph not in self._sessions:
+            self._sessions[graph] = cpu_session(self.bundle.graph_path(graph))
+        session = self._sessions[graph]
+
+        def run(window: Window) -> None:
+            self._paste(out, window, session.run(None, self.inputs(slices, window, draw))[0])
+
+        # Largest first, so that the threads finish together.
+        self._in_parallel(run, sorted(windows, key=lambda window: -np.prod(window.shape)), self.settings.threads)
+
+    def close(self) -> None:
+        super().close()
+        self._sessions.clear()

@@ -1,0 +1,41 @@
+"""The reference that every other back end is judged against: PyTorch, eager, FP32, on the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.bundle import WEIGHTS, Bundle, Graph
+from ptrt.runtime.errors import require
+from ptrt.runtime.slices import Draw, Slices, Window
+
+
+def load_torch_model(bundle: Bundle) -> Any:
+    for module in ("torch", "safetensors"):
+        require(module, "train", "a PyTorch back end")
+    from ptrt.model.checkpoint import load_model
+
+    return load_model(str(bundle.path(WEIGHTS)))[0]
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        super().__init__(bundle, settings)
+        self.model = load_torch_model(bundle)
+
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        import torch
+
+        task, callers_threads = torch.tensor(self.network.tasks.index(graph.task)), torch.get_num_threads()
+        torch.set_num_threads(self.settings.threads)
+        try:
+            with torch.inference_mode():
+                for window in windows:
+                    inputs = {
+                        name: torch.from_numpy(array) for name, array in self.inputs(slices, window, draw).items()
+                    }
+                    self._paste(out, window, self.model(task=task, **inputs).numpy())
+        finally:
+            torch.set_num_threads(callers_threads)

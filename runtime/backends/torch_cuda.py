@@ -1,0 +1,55 @@
+"""The PyTorch model with each layer as one fused FP16 Triton kernel, replayed as a CUDA graph."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from ptrt.runtime.backends.base import Settings
+from ptrt.runtime.backends.cuda import Gpu
+from ptrt.runtime.backends.reference import load_torch_model
+from ptrt.runtime.backends.replay import Bucket, Lane, Launch, ReplayBackend
+from ptrt.runtime.bundle import Bundle
+from ptrt.runtime.errors import BackendUnavailable, require
+
+
+class TorchCudaBackend(ReplayBackend):
+    name = "torch-cuda"
+
+    def __init__(self, bundle: Bundle, settings: Settings, gpu: Gpu | None = None) -> None:
+        super().__init__(bundle, settings, gpu)
+        self._pools: dict[int, Any] = {}
+        try:
+            self._torch = require("torch", "train", self.name)
+            if not self._torch.cuda.is_available():
+                raise BackendUnavailable(f"{self.name}: this PyTorch cannot use the GPU; install its CUDA build")
+            require("triton", "train", self.name)
+            from ptrt.runtime.backends.triton_conv import fuse
+
+            self._model = fuse(load_torch_model(bundle), self._torch.device("cuda", 0))
+        except BaseException:
+            self.close()
+            raise
+
+    def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
+        torch = self._torch
+        inputs = {name: self._view(*place) for name, place in lane.tensors(bucket).items()}
+        image, task = inputs.pop("image"), torch.tensor(self.network.tasks.index(bucket.graph.task))
+        stream = torch.cuda.ExternalStream(lane.stream)
+        # A graph keeps using the memory that it was captured with, so no other lane or caller may be given it.
+        if lane.stream not in self._pools:
+            self._pools[lane.stream] = torch.cuda.MemPool()
+        pool = self._pools[lane.stream]
+
+        def enqueue() -> None:
+            with torch.inference_mode(), torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool):
+                image.copy_(self._model(task=task, **{name: tensor.half() for name, tensor in inputs.items()}))
+
+        enqueue()  # the pool's blocks split differently once it is full, and capture must not make it grow
+        return enqueue
+
+    def _view(self, address: int, shape: tuple[int, ...]) -> Any:
+        interface = {"data": (address, False), "shape": shape, "typestr": "<f4", "version": 2}
+        return self._torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda:0")
+
+    def _release(self) -> None:
+        self.__dict__.pop("_model", None)
+        self._pools.clear()

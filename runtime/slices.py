@@ -1,0 +1,110 @@
+"""What a back end is given: normalised axial slices with their neighbours, and the windows worth computing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ptrt.runtime.geometry import span
+
+SIDE_MULTIPLE = 32
+MAX_SIDE = 320
+
+
+class Window(NamedTuple):
+    """A batch of slices, cropped."""
+
+    z: slice
+    y: slice
+    x: slice
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.z.stop - self.z.start, self.y.stop - self.y.start, self.x.stop - self.x.start
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Neighbour k of slice i is planes[i * slice_step + k * context_step], so that shared planes are stored once."""
+
+    planes: np.ndarray
+    """[P, H, W] float32, zero outside the brain. H and W are multiples of SIDE_MULTIPLE."""
+    mask: np.ndarray
+    """[N, H, W]: the brain."""
+    context: int
+    slice_step: int
+    context_step: int
+
+    @property
+    def stacks(self) -> np.ndarray:
+        """[N, context, H, W], as a view."""
+        plane, *within = self.planes.strides
+        shape = (len(self.mask), self.context, *self.planes.shape[1:])
+        strides = (plane * self.slice_step, plane * self.context_step, *within)
+        return as_strided(self.planes, shape, strides, writeable=False)
+
+    def planes_of(self, window: Window) -> np.ndarray:
+        """Every plane that the window's slices need, as a view."""
+        last = (window.z.stop - 1) * self.slice_step + (self.context - 1) * self.context_step
+        return self.planes[window.z.start * self.slice_step : last + 1, window.y, window.x]
+
+    def select(self, chosen: slice | np.ndarray) -> "Slices":
+        stacks = self.stacks[chosen]
+        planes = np.array(stacks).reshape(-1, *stacks.shape[2:])
+        return Slices(planes, np.ascontiguousarray(self.mask[chosen]), self.context, self.context, 1)
+
+
+def with_context(volume: np.ndarray, mask: np.ndarray, context: int, context_slices: float) -> Slices:
+    """Give each slice neighbours that are `context_slices` slices apart. Past the ends, the last slice repeats."""
+    step, reach, last = round(context_slices), context // 2, len(volume) - 1
+    if reach == 0 or abs(step - context_slices) <= 0.25 * context_slices:
+        return Slices(volume[np.arange(-reach * step, last + 1 + reach * step).clip(0, last)], mask, context, 1, step)
+    at = (np.arange(last + 1)[:, None] + np.arange(-reach, reach + 1) * context_slices).clip(0, last).ravel()
+    planes = np.empty((len(at), *volume.shape[1:]), np.float32)
+    for plane, position in zip(planes, at.tolist(), strict=True):
+        below, share = int(position), position % 1
+        plane[:] = volume[below] * (1 - share) + volume[min(below + 1, last)] * share
+    return Slices(planes, mask, context, context, 1)
+
+
+def plan_windows(mask: np.ndarray, batch: int, stride: int | None, multiple: int = 1) -> list[Window]:
+    """Cover the brain with batches, skipping empty slices.
+
+    Each is cropped to its tissue, starting on the network's `stride` and with sides that are also multiples of
+    `multiple`. With no stride, for networks that see the whole slice at once, nothing is cropped.
+    """
+    occupied = mask.reshape(len(mask), -1).any(axis=1)
+    tissue, windows = span(occupied), []
+    for start in range(tissue.start, tissue.stop, batch):
+        z = slice(start, min(start + batch, tissue.stop))
+        if occupied[z].any():
+            footprint = mask[z].any(axis=0)
+            windows.append(Window(z, *(_aligned(footprint.any(axis=axis), stride, multiple) for axis in (1, 0))))
+    return windows
+
+
+def _aligned(occupied: np.ndarray, stride: int | None, multiple: int) -> slice:
+    if stride is None:
+        return slice(0, len(occupied))
+    tissue, multiple = span(occupied), max(multiple, stride)
+    start = tissue.start // stride * stride
+    size = -(-(tissue.stop - start) // multiple) * multiple
+    start = min(start, len(occupied) - size)
+    return slice(start, start + size)
+
+
+class Draw(NamedTuple):
+    """One random sample. Its noise belongs to the slice, so neither batching nor cropping can change it."""
+
+    seed: int
+    index: int
+
+    def fill(self, noise: np.ndarray, slices: Slices, window: Window, *, brain_only: bool) -> None:
+        """Write the window's noise into `noise`, which is [n, steps, h, w]."""
+        noise[:] = 0
+        for target, z in zip(noise, range(window.z.start, window.z.stop), strict=True):
+            where = slices.mask[z, window.y, window.x] | (not brain_only)
+            rng, count = np.random.default_rng([self.seed, self.index, z]), np.count_nonzero(where)
+            for channel in target:
+                channel[where] = rng.standard_normal(count, np.float32)
