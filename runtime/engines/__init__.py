@@ -1,0 +1,1 @@
+"""TensorRT engines: finding the library, building plans, caching them and running them."""
