@@ -4,8 +4,14 @@ import sys
 
 import typer
 
+from ptrt.cli.bench import bench
+from ptrt.cli.build import build
+from ptrt.cli.doctor import doctor
 from ptrt.cli.evaluate import evaluate
+from ptrt.cli.export import calibrate, export
+from ptrt.cli.synth import synth
 from ptrt.cli.train import train
+from ptrt.cli.verify import verify
 from ptrt.runtime.errors import PtrtError, Refusal
 
 app = typer.Typer(
@@ -15,8 +21,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(synth)
 app.command()(train)
+app.command()(export)
+app.command()(calibrate)
+app.command()(verify)
+app.command()(bench)
+app.command()(build)
 app.command("eval")(evaluate)
+app.command()(doctor)
 
 
 def main() -> None:

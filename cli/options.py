@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,3 +33,7 @@ Engines = Annotated[Path | None, Option(metavar="DIR", help="The TensorRT engine
 
 def value_of(choice: Enum | None) -> Any:
     return None if choice is None else choice.value
+
+
+def note(message: str) -> None:
+    print(f"ptrt: note: {message}", file=sys.stderr)

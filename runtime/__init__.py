@@ -1,1 +1,36 @@
-"""Scan in, scan out."""
+"""Scan in, scan out. The public names load on first use, so that importing one small module stays cheap."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ptrt.runtime.errors import (
+    AccuracyError,
+    BackendUnavailable,
+    BundleError,
+    InputError,
+    OutputError,
+    PtrtError,
+    Refusal,
+)
+
+if TYPE_CHECKING:
+    from ptrt.runtime.synthesis import Synthesis
+    from ptrt.runtime.synthesizer import Synthesizer
+
+__all__ = [
+    "AccuracyError",
+    "BackendUnavailable",
+    "BundleError",
+    "InputError",
+    "OutputError",
+    "PtrtError",
+    "Refusal",
+    "Synthesis",
+    "Synthesizer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{name.lower()}"), name)

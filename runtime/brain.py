@@ -87,6 +87,8 @@ def _strip(scan: Scan, threads: int) -> np.ndarray:
 
     try:
         return strip_skull(scan.voxels, scan.affine, threads)
+    except InputError as error:
+        raise InputError(f"{scan.name}: {error}") from error
     except BackendUnavailable as error:
         raise InputError(
             f"{scan.name}: shows a whole head, and the model needs the brain alone; "

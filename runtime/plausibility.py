@@ -68,7 +68,8 @@ def has_skull(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray) -> bool
     if exceeds_a_brain(mask, spacing):
         return True
     areas, limits = _sections(mask, spacing), SKULL_RAY_SHARE_BY_SECTION
-    return _skull_ray_share(volume, mask, spacing, areas) > np.interp(areas.max(), list(limits), list(limits.values()))
+    limit = float(np.interp(areas.max(), list(limits), list(limits.values())))
+    return _skull_ray_share(volume, mask, spacing, areas) > limit
 
 
 def _skull_ray_share(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray, areas: np.ndarray) -> float:

@@ -5,7 +5,7 @@ import numpy as np
 from ptrt.runtime.brain import Brain
 from ptrt.runtime.bundle import Network
 from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import axial_view, model_shape, resample_inside
+from ptrt.runtime.geometry import axial_view, model_shape, resample, resample_inside
 from ptrt.runtime.intensity import OUTPUT_SCALE, SOURCE_RANGE, standardise
 from ptrt.runtime.scans import Scan
 from ptrt.runtime.slices import MAX_SIDE, SIDE_MULTIPLE, with_context
@@ -21,13 +21,8 @@ class Prepared:
     def __init__(self, scan: Scan, brain: Brain, network: Network, side: int = 0) -> None:
         """Slices are at least `side` pixels each way."""
         self._shape, self._affine, self._box, self._mask = scan.voxels.shape, scan.affine, brain.box, brain.mask
-        volume, mask = standardise(brain.values(), brain.levels.mean, brain.levels.deviation), brain.mask
-        volume *= mask
-        shape = model_shape(mask.shape, brain.spacing)
-        if shape != mask.shape:
-            volume, coverage = resample_inside(volume, mask, shape)
-            mask = coverage > MIN_COVERAGE
-            volume = volume.clip(*SOURCE_RANGE, out=volume) * mask
+        shape = model_shape(brain.mask.shape, brain.spacing)
+        mask = brain.mask if shape == brain.mask.shape else resample(brain.mask, shape) > MIN_COVERAGE
         self._model_mask = mask
 
         side = max(side, 0 if network.croppable else WHOLE_SLICE_SIDE)
@@ -36,11 +31,19 @@ class Prepared:
         self._on_grid, self._on_canvas = ((..., rows[part], columns[part]) for part in (0, 1))
         if footprint[self._on_grid].sum() < (1 - MAX_STRAY_SHARE) * footprint.sum():
             raise InputError(f"{scan.name}: has tissue far from the brain; give a brain mask with --mask")
-        canvas_shape = (len(mask), rows[2], columns[2])
-        canvas, canvas_mask = np.zeros(canvas_shape, np.float32), np.zeros(canvas_shape, bool)
-        canvas[self._on_canvas], canvas_mask[self._on_canvas] = volume[self._on_grid], mask[self._on_grid]
-        slice_mm = brain.spacing[0] * len(brain.mask) / len(mask)
-        self.slices = with_context(canvas, canvas_mask, network.context_slices, network.context_mm / slice_mm)
+        self._canvas_shape = (len(mask), rows[2], columns[2])
+
+        canvas = self.on_canvas(standardise(brain.values(), brain.levels.mean, brain.levels.deviation), SOURCE_RANGE[0])
+        self.slice_mm = brain.spacing[0] * len(brain.mask) / len(mask)
+        self.slices = with_context(canvas, canvas > 0, network.context_slices, network.context_mm / self.slice_mm)
+
+    def on_canvas(self, values: np.ndarray, floor: float = 0) -> np.ndarray:
+        """Move float32 values from the brain's box to the model's slices, zero outside the brain."""
+        if values.shape != self._model_mask.shape:
+            values = resample_inside(values * self._mask, self._mask, self._model_mask.shape)[0].clip(min=floor)
+        canvas = np.zeros(self._canvas_shape, np.float32)
+        np.multiply(values[self._on_grid], self._model_mask[self._on_grid], out=canvas[self._on_canvas])
+        return canvas
 
     def restore(self, result: np.ndarray, floor: float) -> np.ndarray:
         """A float32 volume like the scan's: zero outside the brain and at least `floor` inside."""

@@ -57,6 +57,17 @@ def read_scan(source: ScanLike, name: str = "the image") -> Scan:
     return Scan(name, voxels.reshape(shape, order="A"), affine, image, notes)
 
 
+def read_real_scans(paths: list[Path]) -> list[Scan]:
+    """One subject's contrasts, which must be real and aligned, as ground truth has to be."""
+    scans = [read_scan(path) for path in paths]
+    for scan in scans:
+        if is_synthetic(scan.image):
+            raise InputError(f"{scan.name}: is synthetic; use real scans only")
+        if not same_grid(scan, scans[0]):
+            raise InputError(f"{scan.name}: not on the grid of {scans[0].name}; register the contrasts first")
+    return scans
+
+
 def open_image(path: Path) -> SpatialImage:
     """Read the header only."""
     if not path.exists():

@@ -25,7 +25,7 @@ class Recipe:
     """Otherwise only flips and intensity jitter."""
     split: tuple[float, float] = (0.1, 0.0)
     """The shares of subjects held out for validation and for testing."""
-    detail_weight: float = 0.3
+    detail_weight: float = 0.2
     kl_weight: float = 0.01
 
     def as_dict(self) -> dict[str, Any]:

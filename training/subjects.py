@@ -11,7 +11,7 @@ from ptrt.runtime.contrasts import CONTRASTS
 from ptrt.runtime.datasets import Subject, find_subjects
 from ptrt.runtime.errors import InputError
 from ptrt.runtime.geometry import axial_view, model_shape, resample_inside
-from ptrt.runtime.scans import is_synthetic, read_scan, same_grid
+from ptrt.runtime.scans import read_real_scans
 
 CANVAS = (208, 176)
 DEPTH = 80
@@ -61,12 +61,7 @@ class Block:
 
 def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
     """Slices around the brain's centre, or with depth 1 the scan's middle slice. `phase` picks odd or even slices."""
-    scans = [read_scan(subject.scans[contrast]) for contrast in CONTRASTS]
-    for scan in scans:
-        if is_synthetic(scan.image):
-            raise InputError(f"{scan.name}: is synthetic; train on real scans only")
-        if not same_grid(scan, scans[0]):
-            raise InputError(f"{scan.name}: not on the grid of {scans[0].name}; register the contrasts first")
+    scans = read_real_scans([subject.scans[contrast] for contrast in CONTRASTS])
     brains = [find_brain(scan) for scan in scans]
     spacing = brains[0].spacing
     start = np.min([[side.start for side in brain.box] for brain in brains], axis=0)

@@ -1,0 +1,81 @@
+"""The rows of the benchmark, and how to start each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ptrt.benchmarks import peers
+from ptrt.runtime.backends import Backend, Settings, open_backend
+from ptrt.runtime.bundle import FP16, Bundle, Graph
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.selection import Selector
+from ptrt.runtime.slices import Slices
+
+OURS, REFERENCE, CROPPED = "ptrt", "torch-eager", "-cropped"
+WHOLE_VOLUME = 1024
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Path | None
+    task: Task
+    slices: Slices
+    threads: int
+    on_gpu: bool
+    stock_graphs: Path
+    engines: Path | None
+
+
+@dataclass(frozen=True)
+class Contender:
+    start: Callable[[Bundle, Settings], Backend]
+    precision: str
+    batches: tuple[int | None, ...] = (None,)
+    """Those to try. None is ptrt's own."""
+
+
+def _default_path(work: Workload, bundle: Bundle, settings: Settings) -> Backend:
+    return Selector(bundle, "auto" if work.on_gpu else "cpu", None, work.threads, work.engines, print).choose(
+        work.task, False
+    )[0]
+
+
+def _tensorrt_without_graph(bundle: Bundle, settings: Settings) -> Backend:
+    backend: Any = open_backend("tensorrt", bundle, settings)
+    backend._launcher = backend._enqueuer
+    return backend
+
+
+def contenders(work: Workload, cropped: bool = False) -> dict[str, Contender]:
+    """By name. Those that do not start with `ptrt` are peers."""
+    task, size = work.task, None if cropped else work.slices.mask.shape[1:]
+    rows = {OURS: Contender(partial(_default_path, work), "")}
+    if work.on_gpu:
+        eager, large = partial(peers.TorchGpu, task=task), (32, WHOLE_VOLUME)
+
+        def onnx_cuda(bundle: Bundle, settings: Settings) -> Backend:
+            return peers.OnnxRuntime(bundle, settings, bundle.graph_path(Graph(task, FP16)), "CUDAExecutionProvider")
+
+        return rows | {
+            "ptrt-tensorrt": Contender(partial(open_backend, "tensorrt"), "fp16"),
+            "ptrt-tensorrt-int8": Contender(partial(open_backend, "tensorrt"), "int8"),
+            "ptrt-torch-cuda": Contender(partial(open_backend, "torch-cuda"), "fp16"),
+            "ptrt-onnx-cuda": Contender(partial(open_backend, "onnx-cuda"), "fp16"),
+            REFERENCE: Contender(eager, "fp32", large),
+            "torch-amp": Contender(eager, "fp16", large),
+            "torch-compile": Contender(partial(eager, compiled=True), "fp16", (WHOLE_VOLUME,)),
+            "onnxruntime-cuda": Contender(onnx_cuda, "fp16", large),
+            "tensorrt-no-graph": Contender(_tensorrt_without_graph, "fp16", (16, 32)),
+        }
+    fp32, int8, small = work.stock_graphs / "fp32.onnx", work.stock_graphs / "int8.onnx", (1, 2, 4, 8)
+    return rows | {
+        "ptrt-cpu-fp32": Contender(partial(open_backend, "cpu"), "fp32"),
+        REFERENCE: Contender(partial(peers.TorchCpu, task=task, compiled=False), "fp32", small),
+        "torch-compile-bf16": Contender(partial(peers.TorchCpu, task=task, compiled=True), "bf16", (1, 4)),
+        "onnxruntime-fp32": Contender(partial(peers.OnnxRuntime, model=fp32), "fp32", small),
+        "onnxruntime-int8": Contender(partial(peers.OnnxRuntime, model=int8), "int8", small),
+        "openvino-bf16": Contender(partial(peers.OpenVino, model=fp32, size=size), "bf16", small),
+        "openvino-int8": Contender(partial(peers.OpenVino, model=int8, size=size), "int8", small),
+    }

@@ -1,0 +1,148 @@
+"""`ptrt bench`: the same weights, steps and scan through ptrt and each peer, interleaved, after warm-up."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ptrt.benchmarks import peers, worker
+from ptrt.benchmarks.contenders import CROPPED, OURS, REFERENCE, Workload, contenders
+from ptrt.benchmarks.demo import demo_brain
+from ptrt.runtime.agreement import compare
+from ptrt.runtime.backends import Settings, open_backend
+from ptrt.runtime.brain import find_brain
+from ptrt.runtime.bundle import Bundle
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.errors import InputError, PtrtError
+from ptrt.runtime.geometry import axial_view
+from ptrt.runtime.preparation import WHOLE_SLICE_SIDE, Prepared
+from ptrt.runtime.slices import Slices, with_context
+from ptrt.runtime.sources import read_source
+from ptrt.runtime.synthesizer import Synthesizer
+
+GPU_REPEATS = 10
+SETTLING_SECONDS = 0.05  # idle worker threads spin for a while before they sleep
+
+
+def paper_slices(scan: Path | None, model: Path | None, source: str | None, threads: int) -> tuple[Task, Slices]:
+    """Every slice of the scan, empty ones too, at 192 x 192 or as much more as the brain needs."""
+    given = read_source(scan or demo_brain())
+    with Synthesizer(model, threads=threads) as synthesizer:
+        task, network = synthesizer.prepare(given, source=source if scan else "t1").task, synthesizer.bundle.network
+    brain = find_brain(given.scan, threads=threads)
+    prepared = Prepared(given.scan, brain, network, WHOLE_SLICE_SIDE)
+    outside = np.array([brain.box[0].start, len(axial_view(given.scan.voxels, given.scan.affine)) - brain.box[0].stop])
+    empty = (outside * brain.spacing[0] / prepared.slice_mm).round().astype(int)
+    volume = np.pad(prepared.slices.stacks[:, network.context_slices // 2], [empty, (0, 0), (0, 0)])
+    return task, with_context(volume, volume > 0, network.context_slices, network.context_mm / prepared.slice_mm)
+
+
+class _Race:
+    """Starts contenders, times them in turn, and records why any could not run."""
+
+    def __init__(self, work: Workload, stack: ExitStack, say: Callable[[str], None]) -> None:
+        self._work, self._stack, self._say = work, stack, say
+        self._processes: dict[str, ProcessPoolExecutor] = {}
+        self.rows: dict[str, dict[str, Any]] = {}
+        self.skipped: dict[str, str] = {}
+
+    def ask(self, name: str, *request: Any) -> Any:
+        return self._processes[name].submit(worker.ask, *request).result()
+
+    def enter(self, name: str) -> None:
+        self._say(f"warming up {name}")
+        process = self._stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+        try:
+            process.submit(worker.start, name, self._work).result()
+        except Exception as error:
+            if name in (OURS, REFERENCE) or (name.startswith(OURS) and not isinstance(error, PtrtError)):
+                raise
+            self.skipped[name] = " ".join(str(error).split())[:300]
+            process.shutdown()
+        else:
+            self._processes[name] = process
+            self.rows[name] = {"name": name, "gpu_memory_mb": self.ask(name, "gpu_megabytes")}
+
+    def time(self, names: list[str], rounds: int) -> dict[str, list[float]]:
+        times: dict[str, list[float]] = {name: [] for name in names}
+        for _ in range(rounds):
+            for name in names:
+                time.sleep(SETTLING_SECONDS)
+                times[name] += self.ask(name, "time_volume", GPU_REPEATS if self._work.on_gpu else 1)
+        return times
+
+
+def benchmark(
+    model: Path | None,
+    task: Task,
+    slices: Slices,
+    *,
+    threads: int,
+    on_gpu: bool,
+    rounds: int,
+    only: list[str],
+    engines: Path | None,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """`only` limits the rows; `ptrt` and `torch-eager` always run."""
+    bundle = Bundle(model)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        work = Workload(model, task, slices, threads, on_gpu, folder, engines)
+        known = contenders(work)
+        if unknown := set(only) - set(known):
+            raise InputError(f"there is no row {min(unknown)}; choose from {', '.join(known)}")
+        names = [name for name in known if not only or name in (OURS, REFERENCE, *only)]
+        with open_backend("torch", bundle, Settings("fp32", threads)) as reference:
+            reference.windows = lambda slices: peers.whole_slices(slices, 1)  # type: ignore[method-assign]
+            expected = reference.run_unproven(slices, task)
+        if not on_gpu and any(name.startswith(("onnx", "openvino")) for name in names):
+            peers.write_stock_graphs(bundle, task, slices, folder)
+
+        race = _Race(work, stack, say)
+        for name in names:
+            race.enter(name)
+        first_look = race.time([name for name in race.rows if not name.startswith(OURS)], 1)
+        # A compiled CPU model would recompile for each of the crop's many shapes.
+        croppable = [name for name in first_look if bundle.network.croppable and (on_gpu or "compile" not in name)]
+        for name in sorted(croppable, key=lambda name: np.median(first_look[name]))[: 1 if on_gpu else 2]:
+            race.enter(name + CROPPED)
+
+        say(f"timing {rounds} rounds")
+        for name, times in race.time(list(race.rows), rounds).items():
+            race.rows[name] |= {
+                "median_ms": round(1000 * float(np.median(times)), 2),
+                "p95_ms": round(1000 * float(np.percentile(times, 95)), 2),
+                "agreement_db": round(compare(expected, race.ask(name, "result"), slices.mask).decibels, 1),
+                **race.ask(name, "facts"),
+            }
+    rows = list(race.rows.values())
+    return {
+        "task": task.key,
+        "slices": list(slices.mask.shape),
+        "steps": bundle.network.steps,
+        "model_hash": bundle.hash,
+        "threads": threads,
+        "rounds": rounds,
+        "rows": rows,
+        "skipped": race.skipped,
+        "speedups": speedups(rows),
+    }
+
+
+def speedups(rows: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    times = {row["name"]: row["median_ms"] for row in rows}
+    others = [name for name in times if not name.startswith(OURS)]
+    groups = {
+        "eager": [REFERENCE],
+        "fastest_peer": [name for name in others if not name.endswith(CROPPED)],
+        "fastest_cropped_peer": [name for name in others if name.endswith(CROPPED)],
+    }
+    best = {label: min(names, key=times.__getitem__) for label, names in groups.items() if names}
+    return {label: {"name": name, "ratio": round(times[name] / times[OURS], 2)} for label, name in best.items()}

@@ -1,0 +1,177 @@
+"""Other ways to run the same weights, each set up as its own documentation recommends."""
+
+import logging
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.reference import load_torch_model
+from ptrt.runtime.bundle import FP16, FP32, Bundle, Graph
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.errors import BackendUnavailable, require
+from ptrt.runtime.onnx_sessions import onnxruntime, session_options
+from ptrt.runtime.slices import Draw, Slices, Window
+
+
+def whole_slices(slices: Slices, batch: int) -> list[Window]:
+    count, height, width = slices.mask.shape
+    return [Window(slice(z, min(z + batch, count)), slice(0, height), slice(0, width)) for z in range(0, count, batch)]
+
+
+class Peer(Backend):
+    """Runs window after window, and is spared ptrt's checks."""
+
+    name = "peer"
+    call: Callable[[np.ndarray], np.ndarray]
+
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        for window in windows:
+            out[window] = self.call(self.inputs(slices, window, None)["stack"])[:, 0]
+
+
+class TorchCpu(Peer):
+    """Channels last. Compiled, it also has frozen weights and bf16 autocast."""
+
+    def __init__(self, bundle: Bundle, settings: Settings, task: Task, *, compiled: bool) -> None:
+        super().__init__(bundle, settings)
+        model = load_torch_model(bundle)
+        import torch
+
+        torch.set_num_threads(settings.threads)
+        model, index = model.to(memory_format=torch.channels_last), torch.tensor(bundle.network.tasks.index(task))
+        if compiled:
+            torch._inductor.config.freezing = True
+            model = torch.compile(model, dynamic=False)
+
+        def call(stack: np.ndarray) -> np.ndarray:
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=compiled):
+                padded = _padded(stack, self.batch) if compiled else stack
+                return model(torch.from_numpy(padded), index)[: len(stack)].numpy()
+
+        self.call = call
+
+
+def _padded(stack: np.ndarray, batch: int) -> np.ndarray:
+    """So that a short last batch needs no second compilation."""
+    return stack if len(stack) == batch else np.resize(stack, (batch, *stack.shape[1:]))
+
+
+class TorchGpu(Peer):
+    """Channels last, with cuDNN's autotuner. Like ptrt, it sends each plane once, through pinned memory."""
+
+    def __init__(self, bundle: Bundle, settings: Settings, task: Task, *, compiled: bool = False) -> None:
+        super().__init__(bundle, settings)
+        model = load_torch_model(bundle)
+        import torch
+
+        if not torch.cuda.is_available():
+            raise BackendUnavailable("this PyTorch cannot use the GPU")
+        torch.set_num_threads(settings.threads)
+        torch.backends.cudnn.benchmark = True
+        self._torch, self.device = torch, torch.cuda.get_device_name()
+        self._dtype = torch.float16 if compiled else torch.float32
+        self._amp = settings.precision == FP16 and not compiled
+        model = model.to("cuda", self._dtype, memory_format=torch.channels_last)
+        self._model = torch.compile(model, mode="max-autotune", dynamic=False) if compiled else model
+        self._task = torch.tensor(bundle.network.tasks.index(task), device="cuda")
+
+    def stages(self, slices: Slices, window: Window, out: np.ndarray) -> list[Callable[[], None]]:
+        """Copy in, compute, copy out."""
+        torch, held = self._torch, {}
+
+        def copy_in() -> None:
+            planes = torch.from_numpy(slices.planes_of(window))
+            planes = torch.empty(planes.shape, pin_memory=True).copy_(planes).to("cuda", non_blocking=True)
+            count, height, width = window.shape
+            strides = (slices.slice_step * height * width, slices.context_step * height * width, width, 1)
+            held["stack"] = planes.as_strided((count, slices.context, height, width), strides)
+
+        def compute() -> None:
+            with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=self._amp):
+                held["image"] = self._model(held["stack"].to(self._dtype).contiguous(), self._task).float()
+
+        def copy_out() -> None:
+            torch.from_numpy(out[window]).copy_(torch.empty(window.shape, pin_memory=True).copy_(held["image"][:, 0]))
+
+        return [copy_in, compute, copy_out]
+
+    def wait(self) -> None:
+        self._torch.cuda.synchronize()
+
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        for window in windows:
+            for stage in self.stages(slices, window, out):
+                stage()
+
+
+class OnnxRuntime(Peer):
+    def __init__(self, bundle: Bundle, settings: Settings, model: Path, provider: str = "CPUExecutionProvider") -> None:
+        super().__init__(bundle, settings)
+        if provider not in onnxruntime().get_available_providers():
+            raise BackendUnavailable(f"this ONNX Runtime has no {provider}")
+        session = onnxruntime().InferenceSession(str(model), session_options(settings.threads), providers=[provider])
+        if session.get_providers()[0] != provider:
+            raise BackendUnavailable(f"ONNX Runtime could not start its {provider}")
+        self.call = lambda stack: session.run(None, {"stack": stack})[0]
+
+
+def openvino() -> Any:
+    # Importing OpenVINO's converter sends usage statistics. Nothing here needs it, or the sender.
+    sys.modules.update(dict.fromkeys(("openvino.tools.ovc", "openvino_telemetry")))  # type: ignore[arg-type]
+    return require("openvino", "bench", "the OpenVINO peer")
+
+
+class OpenVino(Peer):
+    """The throughput hint with an asynchronous queue, and a static shape unless the slices are cropped."""
+
+    def __init__(self, bundle: Bundle, settings: Settings, model: Path, size: tuple[int, ...] | None) -> None:
+        super().__init__(bundle, settings)
+        library = openvino()
+        core = library.Core()
+        if settings.precision == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise BackendUnavailable("this processor has no bf16")
+        network, self._static = core.read_model(model), size is not None
+        if size:
+            network.reshape([self.batch, bundle.network.context_slices, *size])
+        hints = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_NUM_THREADS": settings.threads}
+        self._queue = library.AsyncInferQueue(core.compile_model(network, "CPU", hints))
+        self._queue.set_callback(
+            lambda request, place: np.copyto(place, request.get_output_tensor().data[: len(place), 0])
+        )
+
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        for window in windows:
+            stack = self.inputs(slices, window, None)["stack"]
+            self._queue.start_async([_padded(stack, self.batch) if self._static else stack], out[window])
+        self._queue.wait_all()
+
+
+def write_stock_graphs(bundle: Bundle, task: Task, slices: Slices, folder: Path) -> None:
+    """fp32.onnx, with its weights inline, and int8.onnx: ONNX Runtime's own min-max quantisation of it."""
+    onnx = require("onnx", "bench", "the ONNX peers")
+    onnxruntime()
+    from onnxruntime import quantization
+
+    from ptrt.calibration.topology import Topology
+
+    onnx.save(Topology(onnx.load(bundle.graph_path(Graph(task, FP32)))).model(), folder / "fp32.onnx")
+    tissue = np.flatnonzero(slices.mask.any(axis=(1, 2)))
+    feeds = iter([{"stack": np.array(slices.stacks[z : z + 1])} for z in tissue[:: max(1, len(tissue) // 12)]])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(feeds, None)
+
+    logging.getLogger().setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        prepared = Path(scratch, "prepared.onnx")
+        quantization.quant_pre_process(folder / "fp32.onnx", prepared, skip_symbolic_shape=True)
+        unsigned = quantization.QuantType.QUInt8  # the faster choice on x86
+        quantization.quantize_static(
+            prepared, folder / "int8.onnx", Reader(), per_channel=True, activation_type=unsigned
+        )

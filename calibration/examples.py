@@ -1,0 +1,81 @@
+"""Real slices to calibrate on, and others to judge by."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ptrt.runtime.brain import find_brain
+from ptrt.runtime.bundle import Network
+from ptrt.runtime.datasets import Subject, find_subjects
+from ptrt.runtime.errors import InputError
+from ptrt.runtime.geometry import axial_view
+from ptrt.runtime.preparation import Prepared
+from ptrt.runtime.scans import read_real_scans
+from ptrt.runtime.slices import Slices
+
+CALIBRATION_SUBJECTS, CALIBRATION_SLICES = 16, 32
+GATE_SUBJECTS, GATE_SLICES_EACH = 8, 8
+
+
+@dataclass(frozen=True)
+class Example:
+    """Some slices of one scan, and the same slices of the subject's real contrasts."""
+
+    slices: Slices
+    real: dict[str, np.ndarray]
+
+
+Examples = dict[str, list[Example]]
+"""By source contrast."""
+
+
+def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples, Examples]:
+    """To calibrate on, and to judge by. They share no subject; train/ and val/ folders decide which is which."""
+    contrasts = sorted({contrast for task in network.tasks for contrast in task})
+
+    def complete(folder: Path) -> list[Subject]:
+        return [subject for subject in find_subjects(folder) if subject.scans.keys() >= set(contrasts)]
+
+    if (data / "train").is_dir() and (data / "val").is_dir():
+        judging = complete(data / "val")
+        fitting = [s for s in complete(data / "train") if s.name not in {other.name for other in judging}]
+    else:
+        subjects = complete(data)
+        fitting, judging = subjects[::2], subjects[1::2]
+    if not fitting or not judging:
+        raise InputError(
+            f"{data}: needs at least two subjects with {', '.join(contrasts).upper()} under BraTS or BIDS names: "
+            "one to calibrate on, and one to check the result on"
+        )
+
+    def load(subjects: list[Subject], most: int, slices_each: int | None) -> Examples:
+        chosen = subjects[:: -(-len(subjects) // most)]
+        count = slices_each or min(8, -(-CALIBRATION_SLICES // len(chosen)))
+        # Each subject gives other heights, so that together they cover the brain.
+        phases = (0.5 + 0.382 * np.arange(len(chosen))) % 1
+        with ThreadPoolExecutor(min(threads, 4)) as pool:
+            loaded = list(pool.map(lambda s, p: _examples(s, contrasts, network, count, p), chosen, phases))
+        return {contrast: [examples[contrast] for examples in loaded] for contrast in contrasts}
+
+    return load(fitting, CALIBRATION_SUBJECTS, None), load(judging, GATE_SUBJECTS, GATE_SLICES_EACH)
+
+
+def _examples(subject: Subject, contrasts: list[str], network: Network, count: int, phase: float) -> dict[str, Example]:
+    scans = dict(zip(contrasts, read_real_scans([subject.scans[contrast] for contrast in contrasts]), strict=True))
+    examples = {}
+    for contrast, scan in scans.items():
+        brain = find_brain(scan)
+        prepared = Prepared(scan, brain, network)
+        tissue = prepared.slices.mask.sum(axis=(1, 2)).cumsum()
+        chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
+        real = {
+            name: prepared.on_canvas(np.nan_to_num(axial_view(other.voxels, other.affine)[brain.box].astype("f4")))[
+                chosen
+            ]
+            for name, other in scans.items()
+            if name != contrast
+        }
+        examples[contrast] = Example(prepared.slices.select(chosen), real)
+    return examples

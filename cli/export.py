@@ -1,0 +1,44 @@
+"""`ptrt export` and `ptrt calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ptrt.cli import options
+from ptrt.runtime.errors import require
+from ptrt.runtime.threads import granted_threads
+
+
+def _require_training_libraries(purpose: str) -> None:
+    for module in ("torch", "onnx", "onnxscript", "safetensors", "skimage"):
+        require(module, "train", purpose)
+
+
+def export(
+    run: Annotated[Path | None, Argument(help="A run folder or a bundle. [default: the bundled weights]")] = None,
+    out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle folder to write.")] = Path("ptrt-model"),
+    steps: Annotated[int | None, Option(min=1, max=50, help="Sampler steps. [default: as trained]")] = None,
+    overwrite: options.Overwrite = False,
+    threads: options.Threads = None,
+    engines: options.Engines = None,
+) -> None:
+    """Make a bundle of FP32 and FP16 ONNX graphs, checked against PyTorch, and TensorRT engines if it can."""
+    _require_training_libraries("export")
+    from ptrt.export import exporter
+
+    bundle = exporter.export(run, out, steps=steps, overwrite=overwrite, threads=threads or granted_threads())
+    print(f"Wrote {bundle.folder}. For INT8: ptrt calibrate {bundle.folder} DATA")
+
+
+def calibrate(
+    bundle: Annotated[Path, Argument(help="The bundle to add INT8 graphs to.")],
+    data: Annotated[Path, Argument(help="Subjects with real, aligned contrasts, as for `ptrt train`.")],
+    threads: options.Threads = None,
+) -> None:
+    """Add INT8 graphs, admitting each only if it passes the accuracy gate on scans it has not seen."""
+    _require_training_libraries("calibration")
+    from ptrt.calibration import calibrator
+
+    calibrator.calibrate(bundle, data, threads=threads or granted_threads())
+    print(f"Updated {bundle}")

@@ -1,0 +1,43 @@
+"""Whatever a caller gives as input: a file, a DICOM series or a loaded image, with an optional mask."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nibabel.spatialimages import SpatialImage
+
+from ptrt.runtime.contrasts import CONTRASTS, ENHANCED, parse_name
+from ptrt.runtime.errors import InputError
+from ptrt.runtime.scans import Scan, ScanLike, member_files, read_scan
+
+
+@dataclass(frozen=True)
+class Source:
+    scan: Scan
+    mask: Scan | None
+    named: str | None
+    """The contrast that its file name gives."""
+    series: Any
+    """The DICOM series, if it is one."""
+    files: tuple[Path, ...]
+    """All that was read, which no output may replace."""
+
+
+def read_source(given: ScanLike, mask: ScanLike | None = None) -> Source:
+    series, kind = None, None
+    path = given.get_filename() if isinstance(given, SpatialImage) else given
+    if not isinstance(given, SpatialImage) and (Path(given).is_dir() or Path(given).suffix.lower() == ".dcm"):
+        from ptrt.runtime.dicom_reading import read_series
+
+        series = read_series(Path(given))
+    elif path:
+        kind = parse_name(Path(path)).kind
+    if kind == ENHANCED:
+        raise InputError(f"{path}: its name says contrast-enhanced T1, which the model cannot use; give the plain T1")
+    scan = read_scan(series.image if series else given, str(path or "the image"))
+    mask_scan = None if mask is None else read_scan(mask, "the mask")
+    files = [
+        *(series.files if series else member_files(scan.image)),
+        *(member_files(mask_scan.image) if mask_scan else ()),
+    ]
+    return Source(scan, mask_scan, kind if kind in CONTRASTS else None, series, tuple(files))
