@@ -1,5 +1,6 @@
 """ONNX Runtime's CUDA provider, bound to the lane's buffers and replaying a CUDA graph that it captures itself."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
@@ -38,7 +39,7 @@ class OnnxCudaBackend(ReplayBackend):
             super().__init__(bundle, settings, gpu)
         # ONNX Runtime keeps its graphs per thread, so every call to it is made from this one.
         self._caller = ThreadPoolExecutor(1, thread_name_prefix="ptrt-onnx")
-        self._sessions: dict[Bucket, tuple[Any, Any]] = {}
+        self._sessions: OrderedDict[Bucket, tuple[Any, Any]] = OrderedDict()  # the most recently used last
 
     def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
         return lambda: self._on_caller(self._run, lane, bucket)
@@ -53,10 +54,12 @@ class OnnxCudaBackend(ReplayBackend):
     def _run(self, lane: Lane, bucket: Bucket) -> None:
         self.gpu.bind_thread()
         try:
-            if bucket not in self._sessions and len(self._sessions) >= MAX_SESSIONS:
-                del self._sessions[next(iter(self._sessions))]
-            # Put back last, so that the first is always the one unused for longest.
-            session, binding = self._sessions[bucket] = self._sessions.pop(bucket, None) or self._open(lane, bucket)
+            if bucket not in self._sessions:
+                if len(self._sessions) >= MAX_SESSIONS:
+                    self._sessions.popitem(last=False)
+                self._sessions[bucket] = self._open(lane, bucket)
+            self._sessions.move_to_end(bucket)
+            session, binding = self._sessions[bucket]
             session.run_with_iobinding(binding)
         except PtrtError:
             raise

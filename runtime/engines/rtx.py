@@ -30,7 +30,7 @@ class Kernels:
 
     def __init__(self, library: Library, engine: Any, saved: bytes | None) -> None:
         trt, self._library, self._engine = library.trt, library, engine
-        self._runtime_config = library.check(engine.create_runtime_config(), "configure an engine")
+        self._runtime_config = library.check(self._engine.create_runtime_config(), "configure an engine")
         self._runtime_config.set_execution_context_allocation_strategy(
             trt.ExecutionContextAllocationStrategy.USER_MANAGED
         )
