@@ -16,6 +16,7 @@ from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, by_score, markdown,
 from ptrt.evaluation.labels import label_scores
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import summarise
+from ptrt.runtime import Synthesizer
 from ptrt.runtime.contrasts import CONTRASTS, LABELS, PAPER_TASKS, Task
 from ptrt.runtime.datasets import Subject, find_subjects
 from ptrt.runtime.errors import InputError, Refusal
@@ -104,9 +105,6 @@ def _train(options: argparse.Namespace) -> None:
 
 
 def _score(options: argparse.Namespace) -> None:
-    from ptrt.runtime import Synthesizer
-    from ptrt.runtime.bundle import Bundle
-
     check_output(options.out / RESULTS, overwrite=True)
     with Synthesizer(options.model) as synthesizer:
 
@@ -115,7 +113,7 @@ def _score(options: argparse.Namespace) -> None:
 
         weights = options.segmenter or options.out / SEGMENTER
         results = score_downstream(options.data, weights, synthesise, options.device)
-    save_results(options.out / RESULTS, {"model": Bundle(options.model).hash, **results})
+    save_results(options.out / RESULTS, {"model": synthesizer.bundle.hash, **results})
     tables = downstream_tables(results)
     write_bytes((options.out / RESULTS).with_suffix(".md"), tables.encode())
     print(tables, end="")

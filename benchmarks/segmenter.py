@@ -83,10 +83,11 @@ class LabelledSlices:
     """Every training slice, on the device, drawn with no host round trip."""
 
     def __init__(self, subjects: Sequence[Subject], device: torch.device) -> None:
-        images, regions, stacks = [], [], []
+        images, regions, stacks, count = [], [], [], 0
         with ThreadPoolExecutor(min(8, granted_threads())) as readers:
             for image, region, slice_mm in readers.map(self._cropped, subjects):
-                stacks.append(neighbours(len(image), slice_mm) + sum(map(len, images)))
+                stacks.append(neighbours(len(image), slice_mm) + count)
+                count += len(image)
                 spare = np.subtract(CANVAS, image.shape[2:]).tolist()
                 centring = [side for n in reversed(spare) for side in (n // 2, n - n // 2)]  # negative padding crops
                 images.append(functional.pad(torch.from_numpy(image).to(device), centring))
@@ -98,7 +99,7 @@ class LabelledSlices:
     @staticmethod
     def _cropped(subject: Subject) -> tuple[np.ndarray, np.ndarray, float]:
         images, truth, spacing = read_subject(subject)
-        z, y, x = bounding_box(images.any(axis=1))
+        z, y, x = bounding_box(np.asarray(images.any(axis=1)))
         regions = np.stack([np.isin(truth[z, y, x], REGIONS[region]) for region in SEGMENTED], axis=1)
         return images[z, :, y, x].copy(), regions.astype(np.uint8, order="C"), float(spacing[0])
 
@@ -169,7 +170,7 @@ def load_segmenter(path: Path) -> tuple[Segmenter, dict[str, Any]]:
 @torch.no_grad()
 def segment(model: Segmenter, images: np.ndarray, slice_mm: float) -> np.ndarray:
     """BraTS labels [z, y, x] from images [z, contrast, y, x]. All of the core is given necrosis's label."""
-    device, tissue = next(model.parameters()).device, images.any(axis=1)
+    device, tissue = next(model.parameters()).device, np.asarray(images.any(axis=1))
     z, y, x = box = bounding_box(tissue)
     planes, stride = torch.from_numpy(images[z, :, y, x]).to(device).float(), 2 ** len(model.levels.widths)
     height, width = planes.shape[2:]

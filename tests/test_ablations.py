@@ -68,6 +68,16 @@ def test_saved_results_print_the_same_tables(ablated, data, capsys):
     assert capsys.readouterr().out == (data / "out" / "ablations.md").read_text(encoding="utf-8")
 
 
+def test_the_paired_unit_is_the_subject_and_not_the_task(ablated):
+    results = json.loads(json.dumps(ablated))
+    for variant in results["variants"].values():
+        for scores in variant.get("scores", {}).values():
+            scores.update({name: 3 * values for name, values in scores.items()})
+    tests = ablations.ablation_tables(results).split("| Minus full |")[1]
+    assert "/3, p 0.250" in tests
+    assert "/9," not in tests
+
+
 def test_a_rerun_repeats_its_variant_and_keeps_the_others(ablated, data):
     again = ablations.run_ablations(data, data / "out", {"regression": variants_of(NARROW)["regression"]}, 2, CPU)
     assert again["variants"].keys() == ablated["variants"].keys()
