@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from ptrt.cli.batch import batch
 from ptrt.cli.bench import bench
 from ptrt.cli.build import build
 from ptrt.cli.doctor import doctor
@@ -22,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(synth)
+app.command()(batch)
 app.command()(train)
 app.command()(export)
 app.command()(calibrate)

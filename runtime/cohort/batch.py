@@ -1,0 +1,140 @@
+"""The front door for cohorts: a folder of scans in, a folder of synthetic scans out."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+from ptrt.runtime.bundle import Bundle
+from ptrt.runtime.choices import MAX_SAMPLES
+from ptrt.runtime.cohort import bids, summary
+from ptrt.runtime.cohort.discovery import refuse_real_scans_in
+from ptrt.runtime.cohort.executors import on_dask, on_threads
+from ptrt.runtime.cohort.planning import Case, make_plan
+from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, Record
+from ptrt.runtime.cohort.request import ModelChoice, Request
+from ptrt.runtime.cohort.store import RECORDS, Store, bytes_writer
+from ptrt.runtime.contrasts import CONTRASTS
+from ptrt.runtime.errors import InputError, OutputError
+
+Folder = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    made: list[Record]
+    failed: list[Record]
+    kept: list[Record]
+    """Up to date before this run."""
+    records: list[Record]
+    """The whole output folder's, with other shards', as the summary lists them."""
+
+
+class Cohort:
+    """Making one reads headers and writes nothing; `run` does the work. It prints nothing.
+
+    `mask` is a folder with a brain mask for each subject. `shard` is (I, N), with I counted from 0 or from 1.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        out: Folder,
+        *,
+        source: str | None = None,
+        target: str | None = None,
+        model: Folder | None = None,
+        backend: str = "auto",
+        precision: str | None = None,
+        mask: Folder | None = None,
+        samples: int | None = None,
+        seed: int = 0,
+        threads: int | None = None,
+        engines: Folder | None = None,
+        overwrite: bool = False,
+        shard: tuple[int, int] = (0, 1),
+    ) -> None:
+        _check_choices(source, target, samples, seed, shard)
+        bundle = Bundle(model)
+        root, results = Path(folder).resolve(), Path(out).resolve()
+        bundles, caches, masks = (None if path is None else Path(path).resolve() for path in (model, engines, mask))
+        choice = ModelChoice(bundles, bundle.hash, backend, precision, threads, caches)
+        self._request = Request(root, results, masks, source, target, samples, seed, choice)
+        self._store, self._overwrite = Store(self._request), overwrite
+        if not root.is_dir():
+            raise InputError(f"{folder}: no such folder; for one scan, use `ptrt synth`")
+        refuse_real_scans_in(results, root)
+        summary.check_summary_files(results)
+        if bids.is_another_dataset(results):
+            raise OutputError(f"{out}: is a BIDS dataset that ptrt did not make; choose a new folder")
+        self.plan = make_plan(self._request, bundle)
+        self.cases = self.plan.cases[shard[0] % shard[1] :: shard[1]]
+        """This shard's."""
+
+    def survey(self) -> tuple[list[Case], list[Record]]:
+        """The cases that `run` would work on, and the records of the scans that it would keep."""
+        waiting, kept = [], []
+        for case in self.cases:
+            records = {target: self._store.standing(case, target) for target in case.targets}
+            # A failure is tried again, as its cause may have lain outside the input.
+            redone = [target for target in records if self._overwrite or records[target].status in (PENDING, FAILED)]
+            kept += [record for target, record in records.items() if target not in redone and record.status == DONE]
+            if redone:
+                waiting.append(replace(case, targets=tuple(redone)))
+        return waiting, kept
+
+    def run(
+        self,
+        *,
+        scheduler: str | None = None,
+        progress: Callable[[int, int, list[Record]], None] = lambda finished, total, records: None,
+        notify: Callable[[str], None] = lambda message: None,
+    ) -> Outcome:
+        """A bad case is recorded and the rest go on. A failure of the machine, disk or bundle is raised at once.
+
+        `progress` is called at the start and after each source scan. `scheduler` is a Dask scheduler's address.
+        """
+        if not self.plan.cases:
+            return Outcome([], [], [], [])
+        (waiting, kept), new = self.survey(), []
+        if waiting:
+            executor = on_threads if scheduler is None else partial(on_dask, address=scheduler)
+            with executor(self._request, notify) as execute:
+                self._store.open()
+                progress(0, len(waiting), [])
+                for finished, records in enumerate(execute(waiting), 1):
+                    new += records
+                    progress(finished, len(waiting), records)
+        new.sort(key=lambda record: record.output)
+        made, failed = ([record for record in new if record.status == status] for status in (DONE, FAILED))
+        return Outcome(made, failed, kept, self._summarise())
+
+    def _summarise(self) -> list[Record]:
+        store, out = self._store, self._request.out
+        store.open()  # again, for a Dask worker that died meanwhile
+        # The records are read under the lock, so the last shard to finish sees everyone's.
+        with store.shared_files() as write:
+            summary.check_summary_files(out)
+            if self.plan.is_bids:
+                not_bids = [RECORDS, summary.TABLE, summary.PAGE]
+                for name, content in bids.dataset_files(self._request.root, out, not_bids).items():
+                    if not os.path.lexists(out / name):  # they are the user's to complete
+                        write(name, bytes_writer(content))
+            records = summary.folder_records(store, self.plan)
+            write(summary.TABLE, bytes_writer(summary.table_bytes(records)))
+            write(summary.PAGE, partial(summary.write_page, store, self.plan, records))
+        return records
+
+
+def _check_choices(
+    source: str | None, target: str | None, samples: int | None, seed: int, shard: tuple[int, int]
+) -> None:
+    if not {source, target} <= {None, *CONTRASTS} or (source and source == target):
+        raise InputError(f"--from and --to must be two different contrasts; choose from {', '.join(CONTRASTS)}")
+    if not (samples is None or 2 <= samples <= MAX_SAMPLES) or seed < 0:
+        raise InputError(f"samples must be from 2 to {MAX_SAMPLES}, and the seed must not be negative")
+    index, count = shard
+    if count < 1 or not 0 <= index <= count:
+        raise InputError(f"there is no shard {index}/{count}; number N shards from 0 to N-1, or from 1 to N")

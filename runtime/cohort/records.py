@@ -1,0 +1,85 @@
+"""What is remembered of each synthetic scan, and whether that still holds."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+from ptrt.runtime.cohort.planning import Case
+from ptrt.runtime.cohort.request import Request
+from ptrt.runtime.scans import member_files, open_image
+
+DONE, FAILED, SKIPPED, PENDING = "done", "failed", "skipped", "pending"
+
+
+class Stamp(TypedDict):
+    """The hash decides whether a file changed. The times only save reading it again."""
+
+    sha256: str
+    size: int
+    mtime_ns: int
+    ctime_ns: int | None
+
+
+@dataclass(frozen=True)
+class Record:
+    status: str
+    """`done`, `failed`, `pending`, or `skipped` if the image showed that this scan was not to be made."""
+    output: str
+    """From the output folder."""
+    source: str
+    """From the input folder."""
+    recipe: dict[str, Any]
+    """The task, the model and every setting that can change the image."""
+    reason: str = ""
+    """Why it failed or was skipped."""
+    doubts: list[str] = field(default_factory=list)
+    report: dict[str, Any] = field(default_factory=dict)
+    """What `ptrt synth --report` holds."""
+    inputs: list[Stamp] = field(default_factory=list)
+    files: dict[str, Stamp] = field(default_factory=dict)
+    earlier_files: dict[str, Stamp] = field(default_factory=dict)
+    """Those of an earlier run, which may outlast a kill or a failure and must still be known as ptrt's."""
+
+
+def pending_record(request: Request, case: Case, target: str) -> Record:
+    recipe = {
+        "from": case.scan.contrast,
+        "to": target,
+        "mask": case.mask and case.mask.relative_to(request.masks or request.root).as_posix(),
+        "model_hash": request.model.hash,
+        "backend": request.model.backend,
+        "precision": request.model.precision,
+        "samples": request.samples,
+        "seed": request.seed if request.samples else None,
+    }
+    return Record(PENDING, case.output(target), case.scan.path.as_posix(), recipe)
+
+
+def input_files(request: Request, case: Case) -> list[Path]:
+    images = filter(None, (request.root / case.scan.path, case.mask))
+    return [file for image in images for file in member_files(open_image(image))]
+
+
+def stamp(path: Path, *, will_move: bool = False) -> Stamp:
+    """Scans unpacked from one archive can share a size and an mtime, so the ctime is kept, unless a move resets it."""
+    status = path.stat()
+    ctime = None if will_move else status.st_ctime_ns
+    return Stamp(sha256=_sha256(path), size=status.st_size, mtime_ns=status.st_mtime_ns, ctime_ns=ctime)
+
+
+def unchanged(path: Path, known: Stamp) -> bool:
+    try:
+        status = path.stat()
+        untouched = status.st_mtime_ns == known["mtime_ns"] and known["ctime_ns"] in (None, status.st_ctime_ns)
+        return status.st_size == known["size"] and (untouched or _sha256(path) == known["sha256"])
+    except OSError:
+        return False
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

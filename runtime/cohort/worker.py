@@ -1,0 +1,140 @@
+"""The per-scan function: read, prepare, infer and write. A single machine, shards and Dask all run this one."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+from nibabel import Nifti1Image
+from PIL import Image
+
+from ptrt.runtime.cohort import bids
+from ptrt.runtime.cohort.planning import Case
+from ptrt.runtime.cohort.records import DONE, FAILED, SKIPPED, Record, Stamp, input_files, pending_record, stamp
+from ptrt.runtime.cohort.request import ModelChoice, Request
+from ptrt.runtime.cohort.store import Occupied, Store, Writer, bytes_writer
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.errors import BundleError, InputError, PtrtError
+from ptrt.runtime.identification import SURE
+from ptrt.runtime.nifti_writing import write_nifti
+from ptrt.runtime.pictures import scan_picture
+from ptrt.runtime.sources import read_source
+from ptrt.runtime.synthesis import Synthesis, Timings
+from ptrt.runtime.synthesizer import Job, Synthesizer
+
+USUAL_BRAIN_ML = (800, 2100)
+MOST_SCANS_AT_ONCE = 8
+
+
+class Worker:
+    """One loaded model. Threads that call `process` take turns at it, and read and write while they wait."""
+
+    def __init__(self, model: ModelChoice, notify: Callable[[str], None]) -> None:
+        self._synthesizer = Synthesizer(
+            model.folder,
+            backend=model.backend,
+            precision=model.precision,
+            threads=model.threads,
+            engines=model.engines,
+            notify=notify,
+        )
+        if self._synthesizer.bundle.hash != model.hash:
+            self._synthesizer.close()
+            raise BundleError(f"{self._synthesizer.bundle.folder}: is not the model that the run began with; copy it")
+        # One each to read, infer and write. More cores need more, to keep a GPU fed.
+        self.scans_at_once = min(max(3, self._synthesizer.threads), MOST_SCANS_AT_ONCE)
+        self._room = threading.Semaphore(self.scans_at_once)
+        self._turn = threading.Lock()  # so that the network's time does not count the wait for it
+
+    def process(self, request: Request, case: Case) -> list[Record]:
+        """A record for each target. A bad case gives failed records; a bad machine, disk or bundle raises."""
+        with self._room:
+            try:
+                job, inputs = self._read(request, case)
+            except InputError as error:
+                return fail(request, case, str(error))
+            except PtrtError:
+                raise
+            except Exception as error:  # whatever one odd file sets off must not cost the rest of the cohort
+                return fail(request, case, f"{type(error).__name__} while reading it ({error}); check the file")
+            records = []
+            for target in case.targets:
+                try:
+                    records.append(self._make(request, case, target, job, inputs))
+                except Occupied as error:
+                    records += fail(request, replace(case, targets=(target,)), str(error))
+            return records
+
+    def close(self) -> None:
+        with self._turn:
+            self._synthesizer.close()
+
+    def _read(self, request: Request, case: Case) -> tuple[Job, list[Stamp]]:
+        if case.problem:
+            raise InputError(case.problem)
+        timings = Timings()
+        with timings.of("read"):
+            # Stamped first, so that a file which changes meanwhile is redone next time.
+            inputs = [stamp(path) for path in input_files(request, case)]
+            given = replace(read_source(request.root / case.scan.path, case.mask), named=case.scan.contrast)
+        return self._synthesizer.prepare(given, source=request.source, timings=timings), inputs
+
+    def _make(self, request: Request, case: Case, target: str, job: Job, inputs: list[Stamp]) -> Record:
+        store, task = Store(request), Task(job.identity.contrast, target)
+        record = replace(pending_record(request, case, target), inputs=inputs)
+        if task not in self._synthesizer.bundle.network.tasks:
+            lack = "" if task.source == target else f", and the model has no {task}"
+            return store.publish(
+                replace(record, status=SKIPPED, reason=f"the image is {task.source.upper()}{lack}"), {}
+            )
+        store.check_free(record.output, [record.output])  # before the network's time is spent
+        with self._turn:
+            result = self._synthesizer.finish(replace(job, task=task), samples=request.samples, seed=request.seed)
+        with result.timings.of("thumbnail"):
+            picture = thumbnail(result)
+        report = {**result.report(), "notes": [request.shorten(note) for note in result.notes]}
+        record = replace(record, status=DONE, doubts=_doubts(job), report=report)
+        return store.publish(record, _files(case, result), picture)
+
+
+def fail(request: Request, case: Case, reason: str) -> list[Record]:
+    reason = request.shorten(reason).removeprefix(f"{case.scan.path.as_posix()}: ")
+    records = (pending_record(request, case, target) for target in case.targets)
+    return [Store(request).publish(replace(record, status=FAILED, reason=reason), {}) for record in records]
+
+
+def thumbnail(result: Synthesis) -> bytes:
+    """As JPEG, a third of the size, since one page holds a whole cohort's."""
+    scan, encoded = result.input.scan, BytesIO()
+    volumes = {f"real {result.source.upper()}": scan.voxels, f"synth. {result.target.upper()}": result.image.dataobj}
+    Image.open(BytesIO(scan_picture(volumes, scan.affine, zoom=0.75))).save(encoded, "JPEG", quality=80)
+    return encoded.getvalue()
+
+
+def _files(case: Case, result: Synthesis) -> dict[str, Writer]:
+    files: dict[str, Writer] = {}
+    for name, image in zip(case.scan.result_names(result.target), (result.image, result.deviation), strict=True):
+        if image is not None:
+            if case.scan.is_bids:
+                sidecar = bids.sidecar(case.scan.path, result, deviation=image is result.deviation)
+                files[bids.sidecar_name(name)] = bytes_writer(sidecar)
+            files[name] = partial(_write_image, result.timings, image)
+    return files
+
+
+def _write_image(timings: Timings, image: Nifti1Image, path: Path) -> None:
+    with timings.of("write"):
+        write_nifti(image, path, compress=True)
+
+
+def _doubts(job: Job) -> list[str]:
+    doubts, identity, (least, most) = list(job.input.scan.notes), job.identity, USUAL_BRAIN_ML
+    if identity.doubt:
+        doubts.append(identity.doubt)
+    elif identity.probability < SURE:
+        doubts.append(f"the classifier is only {identity.probability:.0%} sure that it is {identity.contrast.upper()}")
+    if not least <= job.brain_ml <= most:
+        doubts.append(f"the brain measures {job.brain_ml:.0f} mL, and {least} to {most} is usual")
+    return doubts
