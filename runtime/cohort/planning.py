@@ -52,13 +52,13 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
     subjects: dict[tuple[Path, str], list[Found]] = defaultdict(list)
     for scan in scans:
         subjects[scan.folder, scan.subject].append(replace(scan, contrast=scan.contrast or request.source))
-    wanted = [target for target in CONTRASTS if any(task.target == target for task in tasks)]
+    filling = not (request.source or request.target)
     targets: dict[Found, list[str]] = defaultdict(list)
     unserved = []
     for (folder, name), own in subjects.items():
         present = {scan.contrast for scan in own}
-        for target in wanted:
-            if target in present and not (request.source or request.target):
+        for target in CONTRASTS if filling else [tasks[0].target]:
+            if filling and target in present:
                 continue
             best = next((s for s in BEST_SOURCES[target] if s in present and Task(s, target) in tasks), None)
             sources = [scan for scan in own if scan.contrast == best]  # with no best, those that are not named
