@@ -225,7 +225,7 @@ def test_the_summary_puts_trouble_first_and_gives_nothing_away(root, out, tmp_pa
         ("done", "a_t1.nii.gz", ""),
     ]
     page = (out / "summary.html").read_text()
-    assert page.index("=&lt;i&gt;bad") < page.index("z&lt;script&gt;_t2") < page.index("a_t2.nii.gz")
+    assert page.index("=&lt;i&gt;bad") < page.index("z&lt;script&gt;_t2") < page.index("<b>a_t2</b>")
     assert "<script" not in page and "<i>" not in page
     assert re.findall(r'(?:src|href)="(.{15})', page) == ["data:image/jpeg"] * 2
     for path in (out / "summary.html", out / "summary.csv", *out.rglob("*.json")):

@@ -9,6 +9,7 @@ from pathlib import Path
 from ptrt.runtime.cohort.planning import Plan
 from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, SKIPPED, Record
 from ptrt.runtime.cohort.store import Store
+from ptrt.runtime.contrasts import scan_stem
 from ptrt.runtime.errors import OutputError
 from ptrt.runtime.files import check_output
 from ptrt.runtime.tables import csv_bytes
@@ -130,5 +131,5 @@ def _card(record: Record, thumbnail: Path) -> str:
     doubts = "".join(f'<span class="doubt">{escape(doubt)}</span>' for doubt in record.doubts)
     return (
         f'<figure class="{"doubtful" if doubts else "plain"}">{picture}<figcaption>'
-        f"<b>{escape(Path(record.output).name)}</b>{doubts}<small>{escape(facts)}</small></figcaption></figure>\n"
+        f"<b>{escape(scan_stem(Path(record.output)))}</b>{doubts}<small>{escape(facts)}</small></figcaption></figure>\n"
     )

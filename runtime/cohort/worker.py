@@ -7,6 +7,7 @@ from functools import partial
 from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 from nibabel import Nifti1Image
 from PIL import Image
 
@@ -108,7 +109,8 @@ def fail(request: Request, case: Case, reason: str) -> list[Record]:
 def thumbnail(result: Synthesis) -> bytes:
     """As JPEG, a third of the size, since one page holds a whole cohort's."""
     scan, encoded = result.input.scan, BytesIO()
-    volumes = {f"real {result.source.upper()}": scan.voxels, f"synth. {result.target.upper()}": result.image.dataobj}
+    volumes = {f"real {result.source.upper()}": scan.voxels}
+    volumes[f"synth. {result.target.upper()}"] = np.asarray(result.image.dataobj)
     Image.open(BytesIO(scan_picture(volumes, scan.affine, zoom=0.75))).save(encoded, "JPEG", quality=80)
     return encoded.getvalue()
 
