@@ -30,7 +30,7 @@ BUILDERS = {INT8: cpu_graph, QDQ: qdq_graph}
 AIM_DB = REQUIRED_DB["int8"] + 3  # over all calibration slices, which leaves room for the worst unseen scan
 TRIAL_SLICES = 8
 MAX_FLOAT_SHARE = 0.35
-DRAW = Draw(seed=1, index=0)
+DRAW = Draw(seed=1, number=0)
 
 Weights = dict[str, Rounded]
 

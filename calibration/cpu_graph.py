@@ -123,7 +123,7 @@ class _Builder:
         return self.emit("Slice", result, [0], [len(filters)], [3]) if spare else result
 
     def convolution(self, node: NodeProto) -> str:
-        geometry = {name: attribute(node, name) for name in ("pads", "strides")}
+        geometry: dict[str, Any] = {name: attribute(node, name) for name in ("pads", "strides")}
         return self.integer_convolution(node, self.weights[node.input[1]].values, **geometry)
 
     def upsampling(self, node: NodeProto) -> str:

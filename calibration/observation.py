@@ -15,7 +15,7 @@ Feeds = list[dict[str, np.ndarray]]
 VALUES_PER_SLICE = 16_000
 PATCHES_PER_SLICE = 128
 MAX_CORRELATED_INPUTS = 2400
-RANGE_MARGIN = 1.15  # unseen scans reach further
+RANGE_MARGIN = 1.1  # unseen scans reach further
 
 
 class Range(NamedTuple):
@@ -71,4 +71,4 @@ def least_error_range(values: np.ndarray) -> Range:
     above = np.array([np.square(ordered[np.searchsorted(ordered, high) :] - high).sum() for high in highs])
     rounding = ordered.size * ((highs - lows[:, None]) / 255) ** 2 / 12
     low, high = np.unravel_index((rounding + below[:, None] + above).argmin(), rounding.shape)
-    return Range(RANGE_MARGIN * lows[low], RANGE_MARGIN * highs[high])
+    return Range(RANGE_MARGIN * float(lows[low]), RANGE_MARGIN * float(highs[high]))

@@ -8,7 +8,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from ptrt.calibration.topology import CONVOLUTIONS, Topology
 
-EQUALISING_POWER = 0.75  # at 1 every channel fills its range, but the next layer's weights grow uneven
+EQUALISING_POWER = 0.4  # at 1 every channel fills its range, but the next layer's weights grow uneven
 DAMPING = 0.01
 
 
@@ -25,7 +25,8 @@ def equalise(graphs: list[Topology], peaks: list[dict[str, np.ndarray]]) -> None
     ReLU and Add commute with a positive scale, so it can move from the layers that write a feature map to those
     that read it (Nagel et al., 2019). All graphs get the same scales, so that they still share their weights.
     """
-    linked, pinned = DisjointSet(), set()
+    linked = DisjointSet()
+    pinned: set[tuple[int, str]] = set()
 
     def link(first: object, *others: object) -> None:
         for key in (first, *others):

@@ -1,13 +1,16 @@
 """`ptrt export` and `ptrt calibrate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ptrt.cli import options
 from ptrt.runtime.errors import require
 from ptrt.runtime.threads import granted_threads
+
+if TYPE_CHECKING:
+    from ptrt.runtime.bundle import Bundle
 
 
 def _require_training_libraries(purpose: str) -> None:
@@ -28,7 +31,18 @@ def export(
     from ptrt.export import exporter
 
     bundle = exporter.export(run, out, steps=steps, overwrite=overwrite, threads=threads or granted_threads())
+    _build_engines_if_possible(bundle, engines)
     print(f"Wrote {bundle.folder}. For INT8: ptrt calibrate {bundle.folder} DATA")
+
+
+def _build_engines_if_possible(bundle: "Bundle", engines: Path | None) -> None:
+    from ptrt.runtime.engines.prebuild import build_engines, tensorrt_can_build
+
+    if reason := tensorrt_can_build():
+        print(f"No TensorRT engines were built: {reason}")
+        return
+    for graph, path, probe_db in build_engines(bundle, engines=engines, notify=options.note):
+        print(f"{graph.name:22} engine agrees with PyTorch to {probe_db:.1f} dB: {path}")
 
 
 def calibrate(

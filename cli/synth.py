@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from ptrt.cli import options
 from ptrt.cli.options import value_of
+from ptrt.cli.startup import import_lean
 from ptrt.runtime.errors import OutputError
 from ptrt.runtime.files import atomic_file, check_output, json_bytes
 
@@ -34,6 +35,7 @@ def synth(
     engines: options.Engines = None,
 ) -> None:
     """Synthesise one contrast from another."""
+    import_lean()
     from ptrt.runtime import Synthesizer
     from ptrt.runtime.sources import Source, read_source
     from ptrt.runtime.synthesis import Timings, check_destination

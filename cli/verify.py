@@ -38,8 +38,9 @@ def verify(
         if heading != (heading := f"\n{check.case}, {check.task}"):
             print(heading, f"  {'back end':16} {'network time':>12} {'agreement':>10} {'max error':>10}", sep="\n")
         print(
-            f"  {f'{check.backend} {check.precision}':16} {check.milliseconds:9.1f} ms {check.agreement.decibels:7.1f} dB"
-            f" {check.agreement.max_error:10.2%}  {f'FAILED: {check.failure}' if check.failure else 'ok'}"
+            f"  {check.backend:11} {check.precision} {check.milliseconds:9.1f} ms {check.agreement.decibels:7.1f} dB",
+            f"{check.agreement.max_error:10.2%} ",
+            f"FAILED: {check.failure}" if check.failure else "ok",
         )
         failures += check.failure is not None
     if failures:

@@ -68,7 +68,7 @@ def export(
                 )
             draft.manifest["graphs"][graph.name] = {
                 "agreement_db": found,
-                "measured_on": "the probe",
+                "measured_on": "the probe, by ONNX Runtime on a CPU, which computes in FP32",
                 "probe_db": found,
             }
             say(f"{graph.name:22} agrees with PyTorch to {found:.1f} dB")

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -29,7 +30,7 @@ def float_graphs(model: ProbBBDM) -> Iterator[tuple[Graph, onnx.ModelProto]]:
 
 
 def classifier_graph(model: ProbBBDM) -> onnx.ModelProto:
-    axes = {axis: torch.export.Dim.DYNAMIC for axis in (0, 2, 3)}
+    axes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     return _tidy(_trace(model.classifier, {"slices": torch.rand(2, 1, 64, 96)}, {"slices": axes}, "logits"))
 
 
@@ -70,6 +71,7 @@ def _bind_task(traced: onnx.ModelProto, index: int) -> onnx.ModelProto:
 
 def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
     """Drop the exporter's stack traces, which hold paths of the machine that ran it."""
+    part: Any
     for part in (model, model.graph, *model.graph.node, *model.graph.input, *model.graph.output):
         part.ClearField("metadata_props")
     model.graph.ClearField("value_info")

@@ -46,6 +46,7 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
         mask = fill_holes(mask)
     else:
         box, mask = _cropped(_mask_on_grid(given_mask, scan), given_mask.name)
+    plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
     plausibility.check_intensities(scan.name, volume[box], mask)
 
     stripped = given_mask is None and plausibility.has_skull(volume[box], mask, spacing)

@@ -2,6 +2,7 @@
 
 import numpy as np
 from nibabel.orientations import apply_orientation, io_orientation
+from numpy.typing import ArrayLike
 
 Box = tuple[slice, ...]
 
@@ -27,14 +28,14 @@ def model_shape(shape: tuple[int, ...], spacing: np.ndarray) -> tuple[int, ...]:
     return tuple(n if keep else max(1, round(n * mm)) for n, mm, keep in zip(shape, spacing, native, strict=True))
 
 
-def span(occupied: np.ndarray) -> slice:
+def span(occupied: ArrayLike) -> slice:
     """From the first true entry to the last."""
     found = np.flatnonzero(occupied)
     return slice(int(found[0]), int(found[-1]) + 1) if found.size else slice(0, 0)
 
 
 def bounding_box(mask: np.ndarray) -> Box:
-    footprint = mask.any(axis=0)
+    footprint = mask.max(axis=0)
     return span(mask.any(axis=(1, 2))), span(footprint.any(axis=1)), span(footprint.any(axis=0))
 
 

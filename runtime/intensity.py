@@ -40,4 +40,5 @@ def standardise(values: Array, mean: Any, deviation: Any) -> Array:
     scaled -= mean
     scaled *= SPREAD / deviation
     scaled += 1
-    return scaled.clip(*SOURCE_RANGE, out=scaled) if isinstance(scaled, np.ndarray) else scaled.clip(*SOURCE_RANGE)
+    in_place: dict[str, Any] = {"out": scaled} if isinstance(values, np.ndarray) else {}
+    return scaled.clip(*SOURCE_RANGE, **in_place)

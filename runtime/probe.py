@@ -7,7 +7,7 @@ import numpy as np
 from ptrt.runtime.contrasts import Task
 from ptrt.runtime.slices import Draw, Slices
 
-PROBE_DRAW = Draw(seed=0, index=0)
+PROBE_DRAW = Draw(seed=0, number=0)
 
 
 def answer_key(task: Task, noisy: bool) -> str:

@@ -1,6 +1,7 @@
 """Reading a scan into checked voxels and a geometry in millimetres."""
 
 import math
+import threading
 import warnings
 import zlib
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import nibabel as nib
 import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.filebasedimages import ImageFileError
+from nibabel.freesurfer.mghformat import MGHError
 from nibabel.spatialimages import HeaderDataError, SpatialImage
 
 from ptrt.runtime.contrasts import SCAN_SUFFIXES, scan_suffix
@@ -24,10 +26,23 @@ MAX_VOXELS = 2**28  # a 512 x 512 x 1024 scan
 MAX_SIDE = 2048
 MAX_TRAILING_BYTES = 2**24
 MAX_SHEAR_DEGREES = 10
+QUATERNION_TOLERANCE = np.float32(1e-3)
 SYNTHETIC_MARK = b"ptrt synthetic"
 
+_NIBABEL_SETTINGS = threading.Lock()
 _MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}  # NIFTI_UNITS_METER and NIFTI_UNITS_MICRON
-_DAMAGE = (OSError, EOFError, ValueError, OverflowError, zlib.error, isal_zlib.error, ImageFileError, HeaderDataError)
+_DAMAGE: Any = (
+    OSError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    zlib.error,
+    isal_zlib.error,
+    HeaderDataError,
+    MGHError,
+    KeyError,
+    TypeError,
+)
 
 
 @dataclass(frozen=True)
@@ -77,21 +92,40 @@ def open_image(path: Path) -> SpatialImage:
     if path.stat().st_size == 0:
         raise InputError(f"{path}: the file is empty; copy or convert it again")
     try:
-        with warnings.catch_warnings(), nib.imageglobals.LoggingOutputSuppressor():
-            warnings.simplefilter("ignore")
-            image = nib.load(path, mmap=False)
+        image = _load_leniently(path)
     except ImageFileError as error:
         raise InputError(
             f"{path}: not a readable {scan_suffix(path)} file ({error}); "
             "if its name does not match its compression, rename it, else copy it again"
         ) from error
-    except (*_DAMAGE, nib.freesurfer.mghformat.MGHError, KeyError, TypeError) as error:
+    except _DAMAGE as error:
         raise _damaged(str(path), error) from error
     if not isinstance(image, SpatialImage):
         raise InputError(f"{path}: holds {type(image).__name__} data, not a volume; give a 3D scan")
     for member in member_files(image):
         if not member.exists():
             raise InputError(f"{path}: its other half, {member.name}, is missing; put the two files together")
+    return image
+
+
+def _load_leniently(path: Path) -> Any:
+    """Quietly, and with a quaternion that was rounded past unit length scaled back, as the NIfTI C library does."""
+    headers = (nib.Nifti1Header, nib.Nifti2Header)
+    with _NIBABEL_SETTINGS, warnings.catch_warnings(), nib.imageglobals.LoggingOutputSuppressor():
+        warnings.simplefilter("ignore")
+        strict = [header.quaternion_threshold for header in headers]
+        try:
+            for header in headers:
+                header.quaternion_threshold = QUATERNION_TOLERANCE
+            image: Any = nib.load(path, mmap=False)
+        finally:
+            for header, threshold in zip(headers, strict, strict=True):
+                header.quaternion_threshold = threshold
+    if isinstance(image.header, nib.Nifti1Header):
+        parts = ("quatern_b", "quatern_c", "quatern_d")
+        if (length := math.hypot(*(float(image.header[part]) for part in parts))) > 1 + 1e-7:
+            for part in parts:
+                image.header[part] = image.header[part] / length
     return image
 
 
@@ -169,12 +203,12 @@ def _qform_matches(header: nib.Nifti1Header, sform: np.ndarray, tolerance: float
         return False
 
 
-def _read_voxels(image: SpatialImage) -> np.ndarray:
+def _read_voxels(image: Any) -> np.ndarray:
     """Read to the end of the stream, which nibabel does not do, so that gzip checks its CRC."""
     path, proxy = Path(image.file_map["image"].filename), image.dataobj
     with igzip.open(path) if path.name.lower().endswith("gz") else path.open("rb") as stream:
         stream.seek(proxy.offset)
-        voxels = np.empty(math.prod(proxy.shape), proxy.dtype)
+        voxels: Any = np.empty(math.prod(proxy.shape), proxy.dtype)
         if (found := stream.readinto(voxels.view(np.uint8))) != voxels.nbytes:
             raise EOFError(f"{found:,} of {voxels.nbytes:,} bytes of voxels are there")
         if len(stream.read(MAX_TRAILING_BYTES)) == MAX_TRAILING_BYTES:

@@ -74,13 +74,13 @@ def plan_windows(mask: np.ndarray, batch: int, stride: int | None, multiple: int
     Each is cropped to its tissue, starting on the network's `stride` and with sides that are also multiples of
     `multiple`. With no stride, for networks that see the whole slice at once, nothing is cropped.
     """
-    occupied = mask.reshape(len(mask), -1).any(axis=1)
+    occupied = mask.reshape(len(mask), -1).max(axis=1)
     tissue, windows = span(occupied), []
     for start in range(tissue.start, tissue.stop, batch):
         z = slice(start, min(start + batch, tissue.stop))
         if occupied[z].any():
-            footprint = mask[z].any(axis=0)
-            windows.append(Window(z, *(_aligned(footprint.any(axis=axis), stride, multiple) for axis in (1, 0))))
+            footprint = mask[z].max(axis=0)
+            windows.append(Window(z, *(_aligned(footprint.max(axis=axis), stride, multiple) for axis in (1, 0))))
     return windows
 
 
@@ -98,13 +98,13 @@ class Draw(NamedTuple):
     """One random sample. Its noise belongs to the slice, so neither batching nor cropping can change it."""
 
     seed: int
-    index: int
+    number: int
 
     def fill(self, noise: np.ndarray, slices: Slices, window: Window, *, brain_only: bool) -> None:
         """Write the window's noise into `noise`, which is [n, steps, h, w]."""
         noise[:] = 0
         for target, z in zip(noise, range(window.z.start, window.z.stop), strict=True):
             where = slices.mask[z, window.y, window.x] | (not brain_only)
-            rng, count = np.random.default_rng([self.seed, self.index, z]), np.count_nonzero(where)
+            rng, count = np.random.default_rng([self.seed, self.number, z]), np.count_nonzero(where)
             for channel in target:
                 channel[where] = rng.standard_normal(count, np.float32)

@@ -1,5 +1,6 @@
 """Finding the brain in a head scan with deepbet (Fisch et al., Computers in Biology and Medicine 2024)."""
 
+import threading
 import warnings
 
 import nibabel as nib
@@ -11,6 +12,7 @@ from ptrt.runtime.errors import InputError, require
 _MOST_VOXELS = 2**25
 # It would stretch a slab in the same way, and then cuts deep into the cortex.
 _LEAST_EXTENT_MM = 130
+_ONE_AT_A_TIME = threading.Lock()  # each run takes a gigabyte, and sets PyTorch's thread count
 
 
 def strip_skull(voxels: np.ndarray, affine: np.ndarray, threads: int) -> np.ndarray:
@@ -57,7 +59,7 @@ def _block_means(head: np.ndarray, strides: np.ndarray) -> np.ndarray:
 
 def _run_deepbet(head: np.ndarray, threads: int) -> np.ndarray:
     """Call the two steps that work on a RAS array, since deepbet's own entry point copies the scan many times."""
-    with warnings.catch_warnings():
+    with _ONE_AT_A_TIME, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # its models are TorchScript, which PyTorch now calls deprecated
         deepbet = require("deepbet", "strip", "skull stripping")
         torch = require("torch", "strip", "skull stripping")

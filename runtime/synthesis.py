@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import nibabel as nib
+import numpy as np
 
 from ptrt.runtime.contrasts import scan_suffix
 from ptrt.runtime.files import atomic_file, check_output
@@ -76,16 +77,16 @@ class Synthesis:
 
         spread = " SD" if image is self.deviation else ""
         description = f"Synthetic {self.target.upper()}{spread} from {self.source.upper()}, not for diagnosis"
-        write_series(self.input.series, image.dataobj, folder, description=description, target=self.target)
+        write_series(self.input.series, np.asarray(image.dataobj), folder, description=description, target=self.target)
 
     def preview(self) -> bytes:
         """A PNG of three slices: the source, the result and, with samples, their deviation."""
         from ptrt.runtime.pictures import scan_picture
 
         volumes = {f"source {self.source.upper()}": self.input.scan.voxels}
-        volumes[f"synthetic {self.target.upper()}"] = self.image.dataobj
+        volumes[f"synthetic {self.target.upper()}"] = np.asarray(self.image.dataobj)
         if self.deviation is not None:
-            volumes["standard deviation"] = self.deviation.dataobj
+            volumes["standard deviation"] = np.asarray(self.deviation.dataobj)
         return scan_picture(volumes, self.input.scan.affine)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ptrt.runtime.backends import Backend
 from ptrt.runtime.brain import find_brain
 from ptrt.runtime.bundle import Bundle
-from ptrt.runtime.choices import MAX_SAMPLES
+from ptrt.runtime.choices import check_sampling
 from ptrt.runtime.contrasts import CONTRASTS, DEFAULT_TARGET, Task
 from ptrt.runtime.errors import InputError, PtrtError
 from ptrt.runtime.identification import Classifier, Identity, identify
@@ -106,8 +106,7 @@ class Synthesizer:
 
     def finish(self, job: Job, *, samples: int | None = None, seed: int = 0) -> Synthesis:
         """The second half of `run`: the network, and the way back to the scan's grid."""
-        if not (samples is None or 2 <= samples <= MAX_SAMPLES) or seed < 0:
-            raise InputError(f"samples must be from 2 to {MAX_SAMPLES}, and the seed must not be negative")
+        check_sampling(samples, seed)
         if self._closed.is_set():
             raise PtrtError("this Synthesizer is closed")
         scan, task, timings, noisy = job.input.scan, job.task, Timings(job.timings), samples is not None

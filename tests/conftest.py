@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# Two test processes share two cores, where spinning OpenMP threads would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 settings.register_profile("ptrt", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("ptrt")
 
@@ -40,3 +43,32 @@ def ptrt():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def phantom_cohort(tmp_path_factory):
+    """Five generated subjects with BraTS names."""
+    from phantoms import write_subject
+
+    root = tmp_path_factory.mktemp("cohort")
+    for seed in range(5):
+        write_subject(root, f"BraTS2021_{seed:05}", seed)
+    return root
+
+
+@pytest.fixture(scope="session")
+def paper_bundle(tmp_path_factory, phantom_cohort, ptrt):
+    """The `paper` preset, narrowed and barely trained."""
+    pytest.importorskip("torch")
+    folder = tmp_path_factory.mktemp("paper")
+    ptrt("train", phantom_cohort, "--out", folder / "run", "--preset", "paper", "--width", 0.04, "--steps", 3)
+    ptrt("export", folder / "run", "--out", folder / "bundle")
+    return folder / "bundle"
+
+
+@pytest.fixture(scope="session")
+def synthesizer():
+    from ptrt.runtime import Synthesizer
+
+    with Synthesizer(backend="cpu") as loaded:
+        yield loaded

@@ -1,5 +1,7 @@
 """Generated brains: folded tissue, ventricles and a lesion, drawn in each contrast."""
 
+from itertools import permutations, product
+
 import nibabel as nib
 import numpy as np
 from scipy import ndimage
@@ -44,3 +46,6 @@ def write_subject(root, name, seed=0, kinds=("t1", "t2", "flair"), **geometry):
     for kind in kinds:
         nib.save(phantom(kind, seed, **geometry), folder / f"{name}_{kind}.nii.gz")
     return folder
+
+
+AXIS_ORDERS = [np.array([axes, flips]).T for axes in permutations(range(3)) for flips in product((1, -1), repeat=3)]

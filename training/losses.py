@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 SSIM_WINDOW = 7
+ENOUGH_DETAIL = 0.8  # the rest of a real scan's gradient is mostly noise
 
 
 def _local_mean(images: Tensor, window: int, stride: int) -> Tensor:
@@ -26,18 +27,19 @@ def gradient_magnitude(image: Tensor) -> Tensor:
     return (along_y**2 + along_x**2 + 1e-6).sqrt() / 2
 
 
-def texture_gap(image: Tensor, target: Tensor) -> Tensor:
-    """Compares how much gradient each neighbourhood has, not where, so blur cannot lower it."""
-    return _local_mean(gradient_magnitude(image) - gradient_magnitude(target), 8, 4).abs().mean()
+def detail(image: Tensor, target: Tensor) -> Tensor:
+    """For each slice, its gradient over the target's, away from the brain's edge. Low is blur."""
+    inside = _local_mean((target > 0).to(target.dtype), 3, 1) > 0.99
+    made, real = ((gradient_magnitude(part) * inside).sum((1, 2, 3)) + 1e-3 for part in (image, target))
+    return made / real
 
 
 def reconstruction(image: Tensor, target: Tensor, detail_weight: float) -> Tensor:
     error = image - target
     # The root of each slice's squared error weighs slices as PSNR does.
     pixels = error.abs().mean() + (error.square().mean((1, 2, 3)) + 1e-6).sqrt().mean()
-    return (
-        pixels + 0.6 * (1 - ssim_map(image, target, stride=2).mean()) + 10 * detail_weight * texture_gap(image, target)
-    )
+    blur = (ENOUGH_DETAIL - detail(image, target)).relu().mean()
+    return pixels + (1 - ssim_map(image, target, stride=2).mean()) + detail_weight * blur
 
 
 def ranked_probability_score(first: Tensor, second: Tensor, target: Tensor) -> Tensor:

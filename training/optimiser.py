@@ -3,9 +3,10 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ptrt.training.presets import Recipe
 
@@ -37,14 +38,15 @@ def uses_bfloat16(device: torch.device) -> bool:
 class Optimiser:
     """torch.optim.Muon takes neither convolutions nor a rate that changes inside a CUDA graph, hence this one."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+    def __init__(self, model: Any, recipe: Recipe) -> None:
         self.model, self.recipe = model, recipe
         self.average = copy.deepcopy(model).requires_grad_(False)
-        self.parameters = list(model.parameters())
+        self.parameters: list[Tensor] = list(model.parameters())
         self.device = self.parameters[0].device
         self.rate, self.steps, self.skipped = (torch.zeros((), device=self.device) for _ in range(3))
 
-        by_shape, others = defaultdict(list), []
+        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        others: list[Tensor] = []
         for parameter in self.parameters:
             is_matrix = parameter.ndim == 4 and min(parameter.shape[:2]) >= MUON_MIN_CHANNELS
             (by_shape[parameter.shape] if is_matrix and recipe.optimiser == "muon" else others).append(parameter)
@@ -97,7 +99,7 @@ class Optimiser:
 
         self.steps += 1
         forget = (20 / (self.steps + 19)).clamp(min=1 - EMA_DECAY)
-        average = list(self.average.parameters())
+        average: list[Tensor] = list(self.average.parameters())
         change = torch._foreach_sub(self.parameters, average)
         torch._foreach_mul_(change, forget)
         torch._foreach_add_(average, change)

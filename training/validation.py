@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ptrt.training import losses
 from ptrt.training.batches import Batch, Sampler
@@ -58,7 +57,5 @@ def _scores(result: Tensor, batch: Batch) -> Tensor:
     gain = (result * batch.target).sum(within, True) / result.square().sum(within, True).clamp(min=1e-9)
     peak = batch.target.amax(within, True)
     result, target = (result * gain / peak).clamp(0, 1), batch.target / peak
-    inside = functional.avg_pool2d(batch.mask.float(), 7, 1, 2) > 0.99
-    made, real = ((losses.gradient_magnitude(image) * inside).sum(within) for image in (result, target))
     psnr = -10 * (result - target).square().mean(within).clamp(min=1e-12).log10()
-    return torch.stack([100 * losses.ssim_map(result, target).mean(within), psnr, made / real.clamp(min=1e-9)], dim=1)
+    return torch.stack([100 * losses.ssim_map(result, target).mean(within), psnr, losses.detail(result, target)], dim=1)

@@ -23,7 +23,7 @@ class Gpu:
     def __init__(self) -> None:
         if problem := gpu_problem():
             raise BackendUnavailable(f"no usable GPU: {problem}; run `ptrt doctor`, or use --backend cpu")
-        self.api = require("cuda.bindings.driver", "tensorrt", "a GPU back end")
+        self.api = require("cuda.bindings.driver", "cuda", "a GPU back end")
         self.call("cuInit", 0)
         self._device = self.call("cuDeviceGet", 0)
         self.name: str = self.call("cuDeviceGetName", 128, self._device).split(b"\0")[0].decode().strip()

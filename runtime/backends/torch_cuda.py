@@ -7,6 +7,7 @@ from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cuda import Gpu
 from ptrt.runtime.backends.reference import load_torch_model
 from ptrt.runtime.backends.replay import Bucket, Lane, Launch, ReplayBackend
+from ptrt.runtime.backends.starting import starting
 from ptrt.runtime.bundle import Bundle
 from ptrt.runtime.errors import BackendUnavailable, require
 
@@ -15,19 +16,16 @@ class TorchCudaBackend(ReplayBackend):
     name = "torch-cuda"
 
     def __init__(self, bundle: Bundle, settings: Settings, gpu: Gpu | None = None) -> None:
-        super().__init__(bundle, settings, gpu)
-        self._pools: dict[int, Any] = {}
-        try:
+        with starting(gpu) as gpu:
             self._torch = require("torch", "train", self.name)
             if not self._torch.cuda.is_available():
                 raise BackendUnavailable(f"{self.name}: this PyTorch cannot use the GPU; install its CUDA build")
             require("triton", "train", self.name)
             from ptrt.runtime.backends.triton_conv import fuse
 
+            super().__init__(bundle, settings, gpu)
             self._model = fuse(load_torch_model(bundle), self._torch.device("cuda", 0))
-        except BaseException:
-            self.close()
-            raise
+        self._pools: dict[int, Any] = {}
 
     def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
         torch = self._torch
@@ -51,5 +49,5 @@ class TorchCudaBackend(ReplayBackend):
         return self._torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda:0")
 
     def _release(self) -> None:
-        self.__dict__.pop("_model", None)
+        self._model = self._torch.nn.Module()
         self._pools.clear()

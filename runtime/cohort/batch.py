@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from ptrt.runtime.bundle import Bundle
-from ptrt.runtime.choices import MAX_SAMPLES
+from ptrt.runtime.choices import check_sampling
 from ptrt.runtime.cohort import bids, summary
 from ptrt.runtime.cohort.discovery import refuse_real_scans_in
 from ptrt.runtime.cohort.executors import on_dask, on_threads
@@ -133,8 +133,7 @@ def _check_choices(
 ) -> None:
     if not {source, target} <= {None, *CONTRASTS} or (source and source == target):
         raise InputError(f"--from and --to must be two different contrasts; choose from {', '.join(CONTRASTS)}")
-    if not (samples is None or 2 <= samples <= MAX_SAMPLES) or seed < 0:
-        raise InputError(f"samples must be from 2 to {MAX_SAMPLES}, and the seed must not be negative")
+    check_sampling(samples, seed)
     index, count = shard
     if count < 1 or not 0 <= index <= count:
         raise InputError(f"there is no shard {index}/{count}; number N shards from 0 to N-1, or from 1 to N")

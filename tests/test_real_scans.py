@@ -1,0 +1,142 @@
+"""The bundled model on real scans, which PTRT_TEST_DATA and PTRT_TEST_FORMATS name."""
+
+import sys
+
+import nibabel as nib
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from ptrt.runtime import InputError
+from ptrt.runtime.agreement import compare
+from ptrt.runtime.brain import find_brain
+from ptrt.runtime.contrasts import CONTRASTS, PAPER_TASKS
+from ptrt.runtime.scans import read_scan
+
+
+def path_of(folder, contrast):
+    return folder / f"{folder.name}_{contrast}.nii.gz"
+
+
+def nameless(path):
+    image = nib.load(path)
+    return nib.Nifti1Image(np.asarray(image.dataobj), image.affine)
+
+
+def fitted_psnr(made, real):
+    brain = real > 0
+    return compare(real, made * (made * real)[brain].sum() / (made**2)[brain].sum(), brain).decibels
+
+
+@pytest.fixture(scope="module")
+def subject(real_data):
+    return real_data / "val/BraTS2021_00000"
+
+
+@pytest.mark.parametrize("task", PAPER_TASKS, ids=str)
+def test_quality_on_held_out_subjects(task, synthesizer, real_data):
+    pytest.importorskip("skimage")
+    from ptrt.evaluation.metrics import mid_slice_scores
+
+    scores = []
+    for folder in sorted((real_data / "val").iterdir()):
+        pair = synthesizer.run(path_of(folder, task.source)).image, nib.load(path_of(folder, task.target))
+        scores.append(mid_slice_scores(*(nib.as_closest_canonical(image).get_fdata() for image in pair))["mid_ssim"])
+    assert np.mean(scores) >= 80
+
+
+def test_contrasts_are_read_from_the_image(synthesizer, real_data):
+    pytest.importorskip("deepbet")
+    from ptrt.runtime.sources import read_source
+
+    folders, refusals = [folder for part in ("val", "external", "head") for folder in (real_data / part).iterdir()], 0
+    for folder in folders:
+        for contrast in CONTRASTS:
+            try:
+                job = synthesizer.prepare(read_source(nameless(path_of(folder, contrast))))
+            except InputError:
+                refusals += 1
+            else:
+                assert (job.task.source, job.skull_stripped) == (contrast, folder.parent.name == "head")
+    assert refusals <= len(folders) * len(CONTRASTS) / 15
+
+
+def test_a_name_that_the_image_contradicts_is_refused(synthesizer, subject, tmp_path):
+    (tmp_path / "case_t1.nii.gz").symlink_to(path_of(subject, "t2"))
+    with pytest.raises(InputError, match="name says T1, but the image looks like T2"):
+        synthesizer.run(tmp_path / "case_t1.nii.gz")
+
+
+@pytest.mark.parametrize("spacing", [(0.7, 0.7, 0.7), (2, 2, 2), (1, 1, 5), (5, 1, 1), (1.3, 4, 1.3)])
+def test_resampled_scans_lose_under_a_decibel(spacing, synthesizer, subject):
+    def regridded(image):
+        voxels = image.get_fdata(dtype=np.float32)[40:200, 30:225]
+        blurred = ndimage.uniform_filter(voxels, [max(1, round(mm)) for mm in spacing])
+        zoomed = ndimage.zoom(blurred, 1 / np.array(spacing), order=1, grid_mode=True, mode="nearest")
+        return nib.Nifti1Image(zoomed * (zoomed > 1), image.affine @ np.diag([*spacing, 1]))
+
+    t1, t2 = (nib.load(path_of(subject, contrast)) for contrast in ("t1", "t2"))
+    native = fitted_psnr(synthesizer.run(t1).image.get_fdata(), t2.get_fdata())
+    assert fitted_psnr(synthesizer.run(regridded(t1)).image.get_fdata(), regridded(t2).get_fdata()) > native - 1
+
+
+@pytest.mark.parametrize("cut", [np.s_[:, :, 60:90], np.s_[:, :, 75:78], np.s_[:, 120:], np.s_[70:170]])
+def test_partial_coverage_keeps_every_voxel(cut, synthesizer, subject):
+    t1, t2 = (nib.load(path_of(subject, contrast)) for contrast in ("t1", "t2"))
+    made, real = synthesizer.run(t1.slicer[cut], source="t1").image.get_fdata(), t2.get_fdata()[cut]
+    assert np.array_equal(made > 0, t1.get_fdata()[cut] > 0)
+    assert fitted_psnr(made, real) > fitted_psnr(synthesizer.run(t1).image.get_fdata()[cut], real) - 1
+
+
+def test_spline_ringing_is_not_tissue(subject):
+    t1 = nib.load(path_of(subject, "t1"))
+    rung = ndimage.shift(t1.get_fdata(dtype=np.float32), 0.4, order=3)
+    brain = find_brain(read_scan(nib.Nifti1Image(rung, t1.affine)))
+    assert not brain.stripped
+    assert brain.mask.sum() == pytest.approx(np.count_nonzero(t1.dataobj), rel=0.06)
+
+
+@pytest.mark.parametrize("contrast", CONTRASTS)
+@pytest.mark.parametrize("slab", [slice(None), slice(4, 8), slice(12, 15), slice(17, 21)])
+def test_a_head_without_the_extra_is_refused_with_both_remedies(contrast, slab, real_data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepbet", None)
+    for module in [name for name in sys.modules if name.startswith("deepbet.")]:
+        monkeypatch.setitem(sys.modules, module, None)
+    head = nib.load(path_of(real_data / "head/TCGA-FG-6692", contrast)).slicer[:, :, slab]
+    with pytest.raises(InputError, match=r"whole head.*--mask.*strip"):
+        find_brain(read_scan(head))
+
+
+def test_a_mask_in_another_axis_order_cuts_the_skull_away(synthesizer, subject):
+    t1 = nib.load(path_of(subject, "t1"))
+    voxels = t1.get_fdata(dtype=np.float32)
+    head = nib.Nifti1Image(np.where(voxels > 0, voxels, np.random.default_rng(0).uniform(1, 900, t1.shape)), t1.affine)
+    mask = nib.Nifti1Image((voxels > 0).astype(np.uint8), t1.affine).as_reoriented([[2, -1], [0, 1], [1, 1]])
+    assert np.array_equal(synthesizer.run(head, mask=mask).image.dataobj, synthesizer.run(t1).image.dataobj)
+
+
+def test_a_dicom_series_gives_what_its_nifti_gives(ptrt, synthesizer, subject, tmp_path):
+    pytest.importorskip("pydicom")
+    from dicom_series import write_classic_series
+
+    from ptrt.runtime.dicom_reading import read_series
+
+    t1 = nib.load(path_of(subject, "t1")).slicer[:, :, ::4]
+    write_classic_series(t1, tmp_path / "series")
+    ptrt("synth", tmp_path / "series", tmp_path / "made", "--backend", "cpu")
+    made, expected = read_series(tmp_path / "made").image, synthesizer.run(t1).image
+    made, expected = nib.as_closest_canonical(made), nib.as_closest_canonical(expected)
+    assert np.allclose(made.affine, expected.affine, atol=1e-3)
+    assert np.abs(made.get_fdata() - expected.get_fdata()).max() <= 0.5
+
+
+def test_public_pairs_and_mirrored_files(synthesizer, format_samples):
+    def run(name):
+        return nib.as_closest_canonical(synthesizer.run(format_samples / "nifti" / name, source="t1").image).get_fdata()
+
+    assert np.array_equal(run("air.hdr.gz"), run("air.img.gz"))
+    assert np.array_equal(run("air.hdr.gz"), run("air2.hdr.gz"))
+    with pytest.raises(InputError, match="series of volumes"):
+        run("5D_small.nii")
+    pytest.importorskip("deepbet")
+    assert np.array_equal(run("avg152T1_LR_nifti.nii.gz"), run("avg152T1_RL_nifti.nii.gz"))
