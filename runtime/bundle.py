@@ -23,7 +23,7 @@ TENSOR_FILES = {FP32: "float.tensors", FP16: "float.tensors", INT8: "int8.tensor
 
 
 class Graph(NamedTuple):
-    """Takes `stack` [N, context, H, W] and, if noisy, `noise` [N, steps, H, W]. Gives `image` [N, 1, H, W]. All FP32."""
+    """In FP32, `stack` [N, context, H, W] and, if noisy, `noise` [N, steps, H, W] give `image` [N, 1, H, W]."""
 
     task: Task
     kind: str
