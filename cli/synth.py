@@ -37,6 +37,7 @@ def synth(
     """Synthesise one contrast from another."""
     import_lean()
     from ptrt.runtime import Synthesizer
+    from ptrt.runtime.nifti_writing import deviation_path
     from ptrt.runtime.sources import Source, read_source
     from ptrt.runtime.synthesis import Timings, check_destination
 
@@ -56,7 +57,7 @@ def synth(
         taken = [path.resolve() for path in check_destination(out, given, samples is not None, overwrite)]
         for path in filter(None, (report, preview)):
             check_output(path, overwrite=overwrite, inputs=given.files)
-            if any(path.resolve().is_relative_to(other) for other in taken):
+            if any(path.resolve().is_relative_to(other) or other.is_relative_to(path.resolve()) for other in taken):
                 raise OutputError(f"{path}: another output goes there too; choose another name")
             taken.append(path.resolve())
 
@@ -64,9 +65,14 @@ def synth(
         result = synthesizer.finish(job, samples=samples, seed=seed)
         if preview:
             stack.enter_context(atomic_file(preview)).write_bytes(result.preview())
+        if report:  # tried before the image is written, so that a failure leaves neither
+            staged_report = stack.enter_context(atomic_file(report))
+            staged_report.write_bytes(json_bytes(result.report()))
         written = result.save(out, overwrite=overwrite)
         if report:
-            stack.enter_context(atomic_file(report)).write_bytes(json_bytes(result.report()))
+            staged_report.write_bytes(json_bytes(result.report()))
+    if samples is None and (older := deviation_path(out)).exists():
+        options.note(f"{older} is from an earlier run, and does not describe this image")
     for note in result.notes:
         options.note(note)
     print(summary(result), f"Wrote {' and '.join(map(str, written))}", sep="\n")

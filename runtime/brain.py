@@ -40,12 +40,17 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     """Use the mask if there is one, else the foreground of a stripped scan, else strip the skull."""
     volume, spacing = axial_view(scan.voxels, scan.affine), axial_spacing(scan.affine)
     plausibility.check_field(scan.name, volume.shape, spacing)
+    # Compared in the file's own order, which is faster than through a flipped view.
+    foreground = axial_view(find_foreground(scan.voxels), scan.affine)
+    box, mask = _cropped(foreground, scan.name)
     if given_mask is None:
-        # Compared in the file's own order, which is faster than through a flipped view.
-        box, mask = _cropped(axial_view(find_foreground(scan.voxels), scan.affine), scan.name)
         mask = fill_holes(mask)
     else:
+        already_stripped = not plausibility.has_skull(volume[box], mask, spacing)
         box, mask = _cropped(_mask_on_grid(given_mask, scan), given_mask.name)
+        if already_stripped:  # a loose mask must not turn its background into tissue
+            mask = mask & fill_holes(foreground[box])
+    del foreground
     plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
     plausibility.check_intensities(scan.name, volume[box], mask)
 
@@ -79,8 +84,11 @@ def _mask_on_grid(mask: Scan, scan: Scan) -> np.ndarray:
     if not same_grid(mask, scan):
         raise InputError(f"{mask.name}: the mask is not on the grid of {scan.name}; resample it onto that scan")
     values = axial_view(mask.voxels, mask.affine)
-    is_probability = values.dtype.kind == "f" and np.fmax.reduce(values, axis=None) <= 1.001
-    return values > (0.5 if is_probability else 0)
+    # A probability map is mostly at its maximum, whether that is 1 or 255. Labels and masked images are not.
+    highest, inside = np.fmax.reduce(values, axis=None), values > 0
+    if highest <= 1.001 or (highest in (100, 255) and np.mean(values[inside] > 0.9 * highest) > 0.4):
+        return values > highest / 2
+    return inside
 
 
 def _strip(scan: Scan, threads: int) -> np.ndarray:

@@ -20,9 +20,9 @@ _KINDS = {
 }
 # T1ce, t1c, T1Gd, T1w+C, t1_mprage_post and BIDS's ce-<agent> entity; but sub-c_T1w and ses-post_T1w are plain.
 _ENHANCED = re.compile(
-    r"(?<![a-z0-9])(?:t1w?[-_. +]*(?:ce?|gd|gado?|post)|ce[-_]?t1w?"
+    r"(?<![a-z0-9])(?:t1w?[-_. +]*(?:ce?|km|gd|gado?|post(?:contrast|gad)?|contrast)|ce[-_]?t1w?|ct1"
     r"|t1w?[-_. ].*(?<![a-z0-9])(?:ce|gd|gado?|post(?:contrast|gad)?)"
-    r"|(?:gd|gado?|post[-_]?(?:contrast|gad))[-_. ]t1w?|ce-(?!no|pre|false)[a-z0-9]+_.*t1w)(?![a-z0-9])",
+    r"|(?:gd|gado?|acq-post|post[-_]?(?:contrast|gad))[-_. ]t1w?|ce-(?!no|pre|false)[a-z0-9]+_.*t1w)(?![a-z0-9])",
     re.IGNORECASE,
 )
 
@@ -65,11 +65,15 @@ def scan_stem(path: Path) -> str:
     return path.name[: len(path.name) - len(scan_suffix(path) or "")]
 
 
+def says_enhanced(text: str) -> bool:
+    return bool(_ENHANCED.search(text))
+
+
 def parse_name(path: Path) -> ScanName:
     """Read a BraTS (2018 to 2023) or BIDS name, where the contrast is the last word."""
     stem = scan_stem(path)
     match = _LAST_WORD.fullmatch(stem)
     kind = _KINDS.get(match["word"].lower()) if match else None
-    if kind in (None, "t1") and _ENHANCED.search(stem):
+    if kind in (None, "t1") and says_enhanced(stem):
         kind = ENHANCED
     return ScanName(match["subject"] if match and kind else stem, kind)

@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 
+from ptrt.runtime.geometry import bounding_box
+
 HALO_LEVEL = 0.04  # of typical tissue: spline ringing and the noise in air stay below this
 HALO_SHARE = 0.08  # of the non-background voxels; no brain has so many that faint
+SECOND_BACKGROUND_SHARE = 0.15
 _SAMPLE_SIZE = 100_000
 
 
@@ -28,27 +31,33 @@ def find_foreground(volume: np.ndarray) -> np.ndarray:
     """Finite voxels that differ from the background, less any faint halo that interpolation or noise left."""
     background = background_value(volume)
     if math.isnan(background):
-        finite = np.isfinite(volume)
-        sample = sparse_sample(volume)[sparse_sample(finite)]
-        # NaN may only pad the field of view around a background of zeros.
-        return finite & (volume != 0) if np.count_nonzero(sample == 0) > HALO_SHARE * sample.size else finite
-    level = _halo_level(volume, background)
-    mask = volume != volume.dtype.type(background) if level is None else volume > level
-    if volume.dtype.kind == "f":
-        mask &= np.isfinite(volume)
+        mask = np.isfinite(volume)
+    else:
+        mask = _beyond_halo(volume, background)
+        if volume.dtype.kind == "f":
+            mask &= np.isfinite(volume)
+    # Padding may surround a box with a background of its own.
+    sample = sparse_sample(volume)[sparse_sample(mask)]
+    values, counts = np.unique(sample, return_counts=True)
+    if values.size > 1 and counts.max() > SECOND_BACKGROUND_SHARE * sample.size:
+        inner = values[counts.argmax()]
+        if inner == background_value(volume[bounding_box(mask)]):
+            mask &= volume != inner
     return mask
 
 
-def _halo_level(volume: np.ndarray, background: float) -> float | None:
+def _beyond_halo(volume: np.ndarray, background: float) -> np.ndarray:
     offsets = sparse_sample(volume).astype(float).ravel() - background
     offsets = offsets[np.isfinite(offsets) & (offsets != 0)]
-    if not offsets.size:
-        return None
-    sizes = np.abs(offsets)
-    tissue = offsets[sizes >= 0.1 * np.percentile(sizes, 99.5)]
-    faint = HALO_LEVEL * np.median(np.abs(tissue))
-    straddles_background = np.mean(tissue < 0) > 0.2  # z-scored
-    return None if straddles_background or np.mean(sizes < faint) < HALO_SHARE else float(background + faint)
+    if offsets.size:
+        sizes = np.abs(offsets)
+        tissue = offsets[sizes >= 0.1 * np.percentile(sizes, 99.5)]
+        faint = float(HALO_LEVEL * np.median(np.abs(tissue)))
+        if np.mean(sizes < faint) >= HALO_SHARE:
+            if np.mean(tissue < 0) > 0.2:  # z-scored, so tissue lies on both sides of the background
+                return (volume > background + 2 * faint) | (volume < background - 2 * faint)
+            return volume > background + faint
+    return volume != volume.dtype.type(background)
 
 
 def fill_holes(mask: np.ndarray) -> np.ndarray:

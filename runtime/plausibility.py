@@ -16,6 +16,7 @@ MAX_BRAIN_SECTION_CM2 = 300
 SKULL_DEPTH_MM = 25
 # Gaps between lobes also darken rays, so the smaller the widest section (cm²), the more rays must cross bone.
 SKULL_RAY_SHARE_BY_SECTION = {170: 0.85, 200: 0.55, 225: 0.3, 240: 0.2}
+WHOLE_HEAD_MM, WHOLE_HEAD_RAY_SHARE = 75, 0.48  # across so thick a stack, the gaps between lobes count for less
 
 
 def check_field(name: str, shape: tuple[int, ...], spacing: np.ndarray) -> None:
@@ -64,11 +65,21 @@ def exceeds_a_brain(mask: np.ndarray, spacing: np.ndarray) -> bool:
 
 
 def has_skull(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray) -> bool:
-    """More tissue than a brain has, or, for a thin slab, a dark ring of bone under the scalp."""
+    """More tissue than a brain has, or, for a slab or a small head, a ring of bone under the scalp."""
     if exceeds_a_brain(mask, spacing):
         return True
+    # A sagittal or coronal slab is also judged in its own plane, where it shows the whole outline.
+    extent = spacing * mask.shape
+    thin = int(extent.argmin()) if extent.min() < 0.6 * extent.max() else 0
+    orders = [[across, *(axis for axis in range(3) if axis != across)] for across in sorted({0, thin})]
+    return any(_outline_is_a_head_s(volume.transpose(order), mask.transpose(order), spacing[order]) for order in orders)
+
+
+def _outline_is_a_head_s(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray) -> bool:
     areas, limits = _sections(mask, spacing), SKULL_RAY_SHARE_BY_SECTION
     limit = float(np.interp(areas.max(), list(limits), list(limits.values())))
+    if len(mask) * spacing[0] > WHOLE_HEAD_MM:
+        limit = min(limit, WHOLE_HEAD_RAY_SHARE)
     return _skull_ray_share(volume, mask, spacing, areas) > limit
 
 
@@ -88,11 +99,13 @@ def _skull_ray_share(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray, 
                 np.moveaxis(array, axis, 2)[:, ::3, ::step].reshape(-1, array.shape[axis]) for array in (bright, dark)
             )
             central = lit.sum(axis=1) > 0.5 * lit.sum(axis=1).max()
+            if central.any() and lit[central, 0].mean() > 0.4:
+                continue  # the field of view cuts the tissue on this side
             lit, unlit = lit[central], unlit[central]
             depths = lit.argmax(axis=1)[:, None] + np.arange(int(SKULL_DEPTH_MM / spacing[axis]) + 1)
             lit, unlit = (np.take_along_axis(a, np.minimum(depths, a.shape[1] - 1), axis=1) for a in (lit, unlit))
             crossings.append((np.logical_or.accumulate(unlit, axis=1) & lit).any(axis=1))
-    rays = np.concatenate(crossings)
+    rays = np.concatenate([*crossings, np.zeros(0)])
     return float(rays.mean()) if rays.size else 0.0
 
 

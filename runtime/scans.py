@@ -1,6 +1,7 @@
 """Reading a scan into checked voxels and a geometry in millimetres."""
 
 import math
+import os
 import threading
 import warnings
 import zlib
@@ -12,6 +13,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 from isal import igzip, isal_zlib
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.freesurfer.mghformat import MGHError
 from nibabel.spatialimages import HeaderDataError, SpatialImage
@@ -24,7 +26,8 @@ ScanLike = str | PathLike[str] | SpatialImage
 
 MAX_VOXELS = 2**28  # a 512 x 512 x 1024 scan
 MAX_SIDE = 2048
-MAX_TRAILING_BYTES = 2**24
+MAX_PADDING_BYTES = 512
+MAX_MGH_FOOTER_BYTES = 2**24
 MAX_SHEAR_DEGREES = 10
 QUATERNION_TOLERANCE = np.float32(1e-3)
 SYNTHETIC_MARK = b"ptrt synthetic"
@@ -66,7 +69,7 @@ def read_scan(source: ScanLike, name: str = "the image") -> Scan:
     shape = _volume_shape(image, name)
     affine, notes = _affine_in_millimetres(image, name)
     try:
-        voxels = np.asanyarray(image.dataobj) if image is source else _read_voxels(image)
+        voxels = _read_voxels(image) if _is_on_disk(image) else np.asanyarray(image.dataobj)
     except _DAMAGE as error:
         raise _damaged(name, error) from error
     return Scan(name, voxels.reshape(shape, order="A"), affine, image, notes)
@@ -85,7 +88,7 @@ def read_real_scans(paths: list[Path]) -> list[Scan]:
 
 def open_image(path: Path) -> SpatialImage:
     """Read the header only."""
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         raise InputError(f"{path}: no such file; check the path")
     if not path.is_file() or scan_suffix(path) is None:
         raise InputError(f"{path}: not a scan that ptrt reads; give a file ending in {', '.join(SCAN_SUFFIXES)}")
@@ -185,7 +188,7 @@ def _affine_in_millimetres(image: SpatialImage, name: str) -> tuple[np.ndarray, 
         if header["sform_code"] and header["qform_code"] and not _qform_matches(header, affine, 0.01 / scale):
             notes.append("the qform and sform disagree; using the sform")
         affine[:3] *= scale
-    elif isinstance(header, nib.AnalyzeHeader):
+    elif isinstance(header, nib.AnalyzeHeader) or (isinstance(image, nib.MGHImage) and not _mgh_is_oriented(image)):
         raise unoriented
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     if not np.isfinite(affine).all() or not spacing.all():
@@ -203,16 +206,36 @@ def _qform_matches(header: nib.Nifti1Header, sform: np.ndarray, tolerance: float
         return False
 
 
+def _is_on_disk(image: Any) -> bool:
+    proxy = image.dataobj
+    return type(proxy) is ArrayProxy and isinstance(proxy.file_like, str) and bool(scan_suffix(Path(proxy.file_like)))
+
+
+def _open_stream(path: str) -> Any:
+    return igzip.open(path) if path.lower().endswith("gz") else Path(path).open("rb")
+
+
+def _mgh_is_oriented(image: Any) -> bool:
+    """nibabel replaces a missing orientation with a default, and sets the flag that would tell."""
+    if not _is_on_disk(image):
+        return True
+    with _open_stream(image.dataobj.file_like) as stream:
+        return any(stream.read(30)[28:])
+
+
 def _read_voxels(image: Any) -> np.ndarray:
     """Read to the end of the stream, which nibabel does not do, so that gzip checks its CRC."""
-    path, proxy = Path(image.file_map["image"].filename), image.dataobj
-    with igzip.open(path) if path.name.lower().endswith("gz") else path.open("rb") as stream:
-        stream.seek(proxy.offset)
+    proxy = image.dataobj
+    is_mgh = isinstance(image, nib.MGHImage)
+    with _open_stream(proxy.file_like) as stream:
+        # In a single file, an offset of 0 means straight after the header.
+        stream.seek(proxy.offset or (image.header.single_vox_offset if isinstance(image, nib.Nifti1Image) else 0))
         voxels: Any = np.empty(math.prod(proxy.shape), proxy.dtype)
         if (found := stream.readinto(voxels.view(np.uint8))) != voxels.nbytes:
             raise EOFError(f"{found:,} of {voxels.nbytes:,} bytes of voxels are there")
-        if len(stream.read(MAX_TRAILING_BYTES)) == MAX_TRAILING_BYTES:
-            raise ValueError("far more data than its header describes")
+        allowed = MAX_MGH_FOOTER_BYTES if is_mgh else MAX_PADDING_BYTES
+        if len(stream.read(allowed + 1)) > allowed:
+            raise ValueError("there is more data than its header describes")
     voxels = voxels.reshape(proxy.shape, order="F")
     if (proxy.slope, proxy.inter) != (1, 0):
         voxels = voxels * np.float32(proxy.slope)

@@ -1,12 +1,13 @@
 """Whatever a caller gives as input: a file, a DICOM series or a loaded image, with an optional mask."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nibabel.spatialimages import SpatialImage
 
-from ptrt.runtime.contrasts import CONTRASTS, ENHANCED, parse_name
+from ptrt.runtime.contrasts import CONTRASTS, ENHANCED, parse_name, says_enhanced
 from ptrt.runtime.errors import InputError
 from ptrt.runtime.scans import Scan, ScanLike, member_files, read_scan
 
@@ -26,10 +27,12 @@ class Source:
 def read_source(given: ScanLike, mask: ScanLike | None = None) -> Source:
     series, kind = None, None
     path = given.get_filename() if isinstance(given, SpatialImage) else given
-    if not isinstance(given, SpatialImage) and (Path(given).is_dir() or Path(given).suffix.lower() == ".dcm"):
+    if not isinstance(given, SpatialImage) and (os.path.isdir(given) or Path(given).suffix.lower() == ".dcm"):  # noqa: PTH112
         from ptrt.runtime.dicom_reading import read_series
 
         series = read_series(Path(given))
+        labels = (Path(given).name, *(series.header.get(tag) or "" for tag in ("SeriesDescription", "ProtocolName")))
+        kind = ENHANCED if any(says_enhanced(str(label)) for label in labels) else None
     elif path:
         kind = parse_name(Path(path)).kind
     if kind == ENHANCED:

@@ -85,11 +85,13 @@ def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batc
 def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans):
     first = [backend.run(slices, TASK) for slices in scans]
     kept = [answer.copy() for answer in first]
-    backend.run(scans[0], Task("t1", "flair"), Draw(0, 0))
+    other_job = scans[0], Task("t1", "flair"), Draw(0, 0)
+    other = backend.run(*other_job)
     for slices, answer, copy in reversed(list(zip(scans, first, kept, strict=True))):
         assert np.array_equal(backend.run(slices, TASK), copy)
         assert np.array_equal(answer, copy)
         assert agreement(reference.run(slices, TASK), answer, slices) >= SAME_RESULT_DB[backend.precision] - 5
+    assert np.array_equal(backend.run(*other_job), other)
 
 
 def test_a_seed_gives_the_same_draw_everywhere(backend, reference, scans):

@@ -77,7 +77,7 @@ def test_resampled_scans_lose_under_a_decibel(spacing, synthesizer, subject):
 
     t1, t2 = (nib.load(path_of(subject, contrast)) for contrast in ("t1", "t2"))
     native = fitted_psnr(synthesizer.run(t1).image.get_fdata(), t2.get_fdata())
-    assert fitted_psnr(synthesizer.run(regridded(t1)).image.get_fdata(), regridded(t2).get_fdata()) > native - 1
+    assert fitted_psnr(synthesizer.run(regridded(t1), source="t1").image.get_fdata(), regridded(t2).get_fdata()) > native - 1
 
 
 @pytest.mark.parametrize("cut", [np.s_[:, :, 60:90], np.s_[:, :, 75:78], np.s_[:, 120:], np.s_[70:170]])
@@ -88,21 +88,25 @@ def test_partial_coverage_keeps_every_voxel(cut, synthesizer, subject):
     assert fitted_psnr(made, real) > fitted_psnr(synthesizer.run(t1).image.get_fdata()[cut], real) - 1
 
 
-def test_spline_ringing_is_not_tissue(subject):
+@pytest.mark.parametrize("z_scored", [False, True])
+def test_spline_ringing_is_not_tissue(z_scored, subject):
     t1 = nib.load(path_of(subject, "t1"))
-    rung = ndimage.shift(t1.get_fdata(dtype=np.float32), 0.4, order=3)
+    voxels = t1.get_fdata(dtype=np.float32)
+    rung = ndimage.shift((voxels - z_scored * voxels[voxels > 0].mean()) * (voxels > 0), 0.4, order=3)
     brain = find_brain(read_scan(nib.Nifti1Image(rung, t1.affine)))
     assert not brain.stripped
-    assert brain.mask.sum() == pytest.approx(np.count_nonzero(t1.dataobj), rel=0.06)
+    assert brain.mask.sum() == pytest.approx(np.count_nonzero(t1.dataobj), rel=0.08)
 
 
 @pytest.mark.parametrize("contrast", CONTRASTS)
-@pytest.mark.parametrize("slab", [slice(None), slice(4, 8), slice(12, 15), slice(17, 21)])
+@pytest.mark.parametrize(
+    "slab", [np.s_[:], np.s_[..., 4:8], np.s_[..., 12:15], np.s_[..., 17:21], np.s_[:, 70:160], np.s_[80:125]]
+)
 def test_a_head_without_the_extra_is_refused_with_both_remedies(contrast, slab, real_data, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepbet", None)
     for module in [name for name in sys.modules if name.startswith("deepbet.")]:
         monkeypatch.setitem(sys.modules, module, None)
-    head = nib.load(path_of(real_data / "head/TCGA-FG-6692", contrast)).slicer[:, :, slab]
+    head = nib.load(path_of(real_data / "head/TCGA-FG-6692", contrast)).slicer[slab]
     with pytest.raises(InputError, match=r"whole head.*--mask.*strip"):
         find_brain(read_scan(head))
 

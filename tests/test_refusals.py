@@ -13,12 +13,14 @@ import pytest
 from phantoms import phantom
 
 from ptrt.cli.main import main
+from ptrt.runtime import InputError
 from ptrt.runtime.backends.driver import gpu_problem
 from ptrt.runtime.bundle import BUNDLED
 
 SCAN = phantom("t1", shape=(132, 156, 20), spacing=(1, 1, 6))
 VOXELS = np.asarray(SCAN.dataobj)
 PLAIN = SCAN.to_bytes()
+MGH = nib.MGHImage(VOXELS, SCAN.affine).to_bytes()
 PACKED = gzip.compress(PLAIN)
 
 
@@ -84,6 +86,10 @@ BAD_FILES = {
     "giant.nii": (nifti(VOXELS, np.diag([3.0, 3, 8, 1])), "too large"),
     "wrong-unit.nii": (patched(xyzt_units=1), "units"),
     "bomb.nii": (patched(dim=[3, 2000, 2000, 2000, 1, 1, 1, 1]), "over the limit"),
+    "short-header.nii": (patched(dim=[3, 132, 156, 10, 1, 1, 1, 1]), "more data"),
+    "unoriented.mgh": (MGH[:28] + bytes(2) + MGH[30:], "no orientation"),
+    "T1postcontrast.nii": (PLAIN, "contrast-enhanced"),
+    "sub-01_acq-post_T1w.nii": (PLAIN, "contrast-enhanced"),
     "case_t1ce.nii": (PLAIN, "contrast-enhanced"),
     "BraTS-GLI-00000-000-t1c.nii": (PLAIN, "contrast-enhanced"),
     "sub-01_ce-gad_T1w.nii": (PLAIN, "contrast-enhanced"),
@@ -99,7 +105,14 @@ def test_a_bad_file(name, refused, tmp_path):
     assert cause in line.removeprefix(f"ptrt: {name}")
 
 
+def test_a_loaded_image_has_its_checksum_read_too(synthesizer, tmp_path):
+    (tmp_path / "crc.nii.gz").write_bytes(BAD_FILES["crc.nii.gz"][0])
+    with pytest.raises(InputError, match="corrupt"):
+        synthesizer.run(nib.load(tmp_path / "crc.nii.gz"), source="t1")
+
+
 def test_a_missing_file(refused):
+    assert "no such file" in refused("x" * 300 + ".nii", "out.nii.gz")
     assert "gone.nii.gz: no such file" in refused("gone.nii.gz", "out.nii.gz")
 
 
@@ -132,6 +145,7 @@ def test_outputs_that_would_lose_a_file(refused, tmp_path):
     assert "new_sd.nii: already exists" in refused("good.nii", "new.nii", "--samples", 2)
     assert "old.nii: already exists" in refused("good.nii", "new.nii", "--report", "old.nii")
     assert "another output" in refused("good.nii", "new.nii", "--preview", "new.nii")
+    assert "another output" in refused("good.nii", "folder/new.nii", "--report", "folder")
     for arguments in (["good.nii"], ["link.nii"], ["new.nii", "--report", "good.nii"]):
         assert "also an input" in refused("good.nii", *arguments, "--overwrite")
 

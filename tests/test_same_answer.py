@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from phantoms import AXIS_ORDERS, phantom
+from scipy import ndimage
 
 from ptrt.runtime.agreement import compare
 
@@ -74,6 +75,7 @@ VARIANTS = {
     "z-scored volume": image(Z_SCORES),
     "offset": image(VOXELS + 1024),
     "constant background": changed((~BRAIN, -1000)),
+    "two backgrounds": image((VOXELS + 100) * np.pad(np.ones((124, 150, 20), "f4"), [(4, 4), (3, 3), (0, 0)])),
     "qform only": with_forms(CLEAN.affine, None),
     "sform only": with_forms(None, CLEAN.affine),
     "shear": with_forms(None, SHEAR @ CLEAN.affine),
@@ -115,6 +117,13 @@ def test_the_sform_wins_and_the_result_says_so(synthesizer, agreement):
     torn = with_forms(np.diag([-1, 1, 1, 1]) @ CLEAN.affine, CLEAN.affine)
     assert agreement(torn) >= 100
     assert "the qform and sform disagree; using the sform" in synthesizer.run(torn, source="t1").notes
+
+
+def test_a_loose_or_soft_mask_changes_nothing(synthesizer):
+    soft = (255 * ndimage.gaussian_filter(ndimage.binary_dilation(BRAIN, iterations=2).astype(float), 1)).astype("u1")
+    expected = synthesizer.run(CLEAN, source="t1").image.get_fdata()
+    for mask in (soft, (soft > 0).astype("u1")):
+        assert compare(expected, synthesizer.run(CLEAN, source="t1", mask=image(mask)).image.get_fdata(), BRAIN)[0] > 40
 
 
 def test_a_field_of_view_over_256_mm(synthesizer):

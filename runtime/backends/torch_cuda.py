@@ -37,11 +37,20 @@ class TorchCudaBackend(ReplayBackend):
             self._pools[lane.stream] = torch.cuda.MemPool()
         pool = self._pools[lane.stream]
 
-        def enqueue() -> None:
-            with torch.inference_mode(), torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool):
+        def run() -> None:
+            with torch.inference_mode(), torch.cuda.stream(stream):
                 image.copy_(self._model(task=task, **{name: tensor.half() for name, tensor in inputs.items()}))
 
-        enqueue()  # the pool's blocks split differently once it is full, and capture must not make it grow
+        def enqueue() -> None:
+            with torch.cuda.use_mem_pool(pool):
+                run()
+
+        try:
+            run()  # uploads this task's biases, which must not land in the pool, where graphs would overwrite them
+            enqueue()  # the pool's blocks split differently once it is full, and capture must not make it grow
+        except Exception as error:  # Triton's compiler and PyTorch's allocator raise many types
+            cause = " ".join(str(error).split())[:300]
+            raise BackendUnavailable(f"{self.name} cannot run here ({cause}); choose another --backend") from error
         return enqueue
 
     def _view(self, address: int, shape: tuple[int, ...]) -> Any:
