@@ -15,6 +15,7 @@ PLAIN, LAST, BYTES = "plain", "last", "bytes"  # float NCHW, float NHWC and uint
 TO_LAST, TO_PLAIN = (0, 2, 3, 1), (0, 3, 1, 2)
 ELEMENTWISE = ("Add", "Mul", "Exp", "Clip", "Relu")
 OUTPUT_MULTIPLE = 16  # ONNX Runtime's fast kernel takes nothing else
+PACKED_PIXELS = 4
 END = np.iinfo(np.int64).max
 
 
@@ -104,7 +105,9 @@ class _Builder:
         moved = any(self.native(name) != PLAIN for name in variables)
         return node.op_type in ELEMENTWISE and scalars and moved and all(map(is_map, variables))
 
-    def integer_convolution(self, node: NodeProto, filters: np.ndarray, copies: int = 1, **attributes: Any) -> str:
+    def integer_convolution(
+        self, node: NodeProto, image: str, filters: np.ndarray, copies: int = 1, **attributes: Any
+    ) -> str:
         """`filters` holds `copies` sets of the layer's outputs."""
         source, scales = node.input[0], self.weights[node.input[1]].scales
         bias = (self.graph.constants[node.input[2]] / (scales * self.grid(source)[0])).round().clip(-(2**30), 2**30)
@@ -113,7 +116,7 @@ class _Builder:
         padded = np.pad(filters, [(0, spare), (0, 0), (0, 0), (0, 0)])
         result = self.emit(
             "QLinearConv",
-            *(self.get(source, BYTES), *self.grid(source)),
+            *(image, *self.grid(source)),
             *(np.ascontiguousarray(padded), scales.astype(np.float32), np.int8(0)),
             *(*self.grid(self.graph.fused_output(node)), bias.astype(np.int32)),
             domain="com.microsoft",
@@ -123,15 +126,24 @@ class _Builder:
         return self.emit("Slice", result, [0], [len(filters)], [3]) if spare else result
 
     def convolution(self, node: NodeProto) -> str:
+        image, filters = self.get(node.input[0], BYTES), self.weights[node.input[1]].values
+        outputs, inputs, kernel, _ = filters.shape
+        if (outputs * PACKED_PIXELS, kernel) == (OUTPUT_MULTIPLE, 1):
+            # A head is too thin for the fast kernel, until four pixels in a row are taken as one.
+            packed = self.emit("Reshape", image, [0, 0, -1, PACKED_PIXELS * inputs])
+            blocks = np.kron(np.eye(PACKED_PIXELS, dtype=np.int8), filters[..., 0, 0])[..., None, None]
+            return self.emit(
+                "Reshape", self.integer_convolution(node, packed, blocks, PACKED_PIXELS), [0, 0, -1, outputs]
+            )
         geometry: dict[str, Any] = {name: attribute(node, name) for name in ("pads", "strides")}
-        return self.integer_convolution(node, self.weights[node.input[1]].values, **geometry)
+        return self.integer_convolution(node, image, filters, **geometry)
 
     def upsampling(self, node: NodeProto) -> str:
         """A 2 x 2 transposed convolution. Even and odd rows, side by side, are already in the result's order."""
-        filters = self.weights[node.input[1]].values
+        image, filters = self.get(node.input[0], BYTES), self.weights[node.input[1]].values
         rows = [filters[:, :, row].transpose(2, 0, 1).reshape(-1, filters.shape[1], 1, 1) for row in (0, 1)]
-        joined = self.emit("Concat", *(self.integer_convolution(node, row, copies=2) for row in rows), axis=2)
-        doubled = self.emit("Mul", self.emit("Shape", self.get(node.input[0], BYTES), end=3), [1, 2, 2])
+        joined = self.emit("Concat", *(self.integer_convolution(node, image, row, copies=2) for row in rows), axis=2)
+        doubled = self.emit("Mul", self.emit("Shape", image, end=3), [1, 2, 2])
         return self.emit("Reshape", joined, self.emit("Concat", doubled, [len(filters)], axis=0))
 
     def fold(self, image: str) -> str:

@@ -61,8 +61,21 @@ def paper_bundle(tmp_path_factory, phantom_cohort, ptrt):
     """The `paper` preset, narrowed and barely trained."""
     pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("paper")
-    ptrt("train", phantom_cohort, "--out", folder / "run", "--preset", "paper", "--width", 0.04, "--steps", 3)
-    ptrt("export", folder / "run", "--out", folder / "bundle")
+    ptrt(
+        "train",
+        phantom_cohort,
+        "--out",
+        folder / "run",
+        "--preset",
+        "paper",
+        "--width",
+        0.04,
+        "--steps",
+        3,
+        "--threads",
+        1,
+    )
+    ptrt("export", folder / "run", "--out", folder / "bundle", "--threads", 1)
     return folder / "bundle"
 
 

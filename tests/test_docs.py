@@ -53,9 +53,8 @@ def test_python_examples_run(page, folder):
 def test_the_training_example_runs(folder, phantom_cohort, ptrt):
     pytest.importorskip("torch")
     (folder / "DATA").symlink_to(phantom_cohort)
-    quick = {"train": ["--steps", 40, "--width", 0.1, "--from", "t1"], "export": ["--steps", 1]}
+    quick = {"train": ["--steps", 40, "--width", 0.1, "--from", "t1", "--threads", 1], "export": ["--steps", 1]}
     for arguments in commands(ROOT / "docs/training.md"):
-        # So brief a run leaves the classifier unsure, which named files do not need.
         ptrt(*arguments, *quick.get(arguments[0], []), cwd=folder)
     assert len(list((folder / "ptrt-eval").glob("*.html"))) == 1
 

@@ -21,8 +21,21 @@ from ptrt.runtime.bundle import BUNDLED, WEIGHTS, Bundle  # noqa: E402
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, phantom_cohort, ptrt):
     folder = tmp_path_factory.mktemp("own-model")
-    ptrt("train", phantom_cohort, "--out", folder / "run", "--width", 0.25, "--from", "t1", "--steps", 120)
-    assert "agrees with PyTorch" in ptrt("export", folder / "run", cwd=folder).stdout
+    ptrt(
+        "train",
+        phantom_cohort,
+        "--out",
+        folder / "run",
+        "--width",
+        0.25,
+        "--from",
+        "t1",
+        "--steps",
+        120,
+        "--threads",
+        1,
+    )
+    assert "agrees with PyTorch" in ptrt("export", folder / "run", "--threads", 1, cwd=folder).stdout
     return folder
 
 

@@ -77,7 +77,10 @@ def test_resampled_scans_lose_under_a_decibel(spacing, synthesizer, subject):
 
     t1, t2 = (nib.load(path_of(subject, contrast)) for contrast in ("t1", "t2"))
     native = fitted_psnr(synthesizer.run(t1).image.get_fdata(), t2.get_fdata())
-    assert fitted_psnr(synthesizer.run(regridded(t1), source="t1").image.get_fdata(), regridded(t2).get_fdata()) > native - 1
+    assert (
+        fitted_psnr(synthesizer.run(regridded(t1), source="t1").image.get_fdata(), regridded(t2).get_fdata())
+        > native - 1
+    )
 
 
 @pytest.mark.parametrize("cut", [np.s_[:, :, 60:90], np.s_[:, :, 75:78], np.s_[:, 120:], np.s_[70:170]])
