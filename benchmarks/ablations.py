@@ -42,6 +42,7 @@ def run_ablations(
         "steps": steps,
         "batch": batch,
         "seed": seed,
+        "guide_width": recipe.architecture.guide_width,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "torch": str(torch.__version__),
         "training_subjects": len(split.training),
@@ -92,6 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("data", type=Path, nargs="?", help="a folder that holds train/ and val/")
     parser.add_argument("--out", type=Path, help=f"the folder for {RESULTS} and its tables")
     parser.add_argument("--steps", type=int, default=1000, help="training steps for each variant")
+    parser.add_argument("--width", type=float, default=1.0, help="multiply every network's channel counts")
     parser.add_argument("--variants", nargs="+", choices=list(variants), default=list(variants))
     parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
     parser.add_argument("--seed", type=int, default=0)
@@ -103,6 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.table:
             results = json.loads(options.table.read_bytes())
         else:
+            variants = variants_of(PRESETS["small"].scaled(options.width))
             chosen, device = {name: variants[name] for name in options.variants}, choose_device(options.device)
             results = run_ablations(options.data, options.out, chosen, options.steps, device, options.seed)
     except (Refusal, OSError, json.JSONDecodeError) as error:
