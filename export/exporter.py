@@ -112,7 +112,7 @@ def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
     shape = model.architecture
     with PeakRecorder() as recorder:
         for index, key in enumerate(shape.tasks):
-            stacks = probe_stacks(Task.from_key(key).source, shape.context_slices)[:1]
+            stacks = probe_stacks(Task.from_key(key).source, shape.context_slices, shape.bbdm_denoiser)[:1]
             model(torch.from_numpy(stacks).float(), torch.tensor(index))
     if not (peak := max(recorded_peak, recorder.peak)) * FP16_HEADROOM <= FP16_MAX:
         raise AccuracyError(f"activations reach {peak:.3g}, so FP16 could overflow; no bundle was written")
@@ -131,7 +131,9 @@ def _manifest(model: ProbBBDM, provenance: dict[str, Any]) -> dict[str, Any]:
 
 def _probe(bundle: Bundle, threads: int) -> bytes:
     network = bundle.network
-    arrays: dict[str, Any] = {task.source: probe_stacks(task.source, network.context_slices) for task in network.tasks}
+    arrays: dict[str, Any] = {
+        task.source: probe_stacks(task.source, network.context_slices, not network.croppable) for task in network.tasks
+    }
     with open_backend("torch", bundle, Settings("fp32", threads)) as reference:
         for task in network.tasks:
             slices = probe_slices(arrays[task.source].astype(np.float32))

@@ -6,13 +6,14 @@ from scipy import ndimage
 from ptrt.runtime.intensity import standardise
 
 SHAPE = (96, 128)
+COSTLY_SHAPE = (32, 64)  # for networks as large as the paper's, which take seconds a slice
 # Fluid, grey matter, white matter, lesion.
 TISSUE_VALUES = {"t1": (0.35, 0.85, 1.15, 0.75), "t2": (2.3, 1.1, 0.8, 1.7), "flair": (0.35, 1.15, 0.9, 1.8)}
 
 
-def probe_stacks(contrast: str, context: int) -> np.ndarray:
+def probe_stacks(contrast: str, context: int, costly: bool = False) -> np.ndarray:
     """[2, context, H, W], standardised, in FP16 to keep the file small."""
-    rng, shape = np.random.default_rng(0), (context + 1, *SHAPE)
+    rng, shape = np.random.default_rng(0), (context + 1, *(COSTLY_SHAPE if costly else SHAPE))
     _, y, x = np.meshgrid(*(np.linspace(-1.1, 1.1, side) for side in shape), indexing="ij")
     folds = ndimage.gaussian_filter(rng.standard_normal(shape), (1.5, 3, 3))
     radius = np.hypot(x, y)
