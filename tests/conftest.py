@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 # Two test processes share two cores, where spinning OpenMP threads would starve each other.
@@ -60,22 +61,14 @@ def phantom_cohort(tmp_path_factory):
 def paper_bundle(tmp_path_factory, phantom_cohort, ptrt):
     """The `paper` preset, narrowed and barely trained."""
     pytest.importorskip("torch")
-    folder = tmp_path_factory.mktemp("paper")
-    ptrt(
-        "train",
-        phantom_cohort,
-        "--out",
-        folder / "run",
-        "--preset",
-        "paper",
-        "--width",
-        0.04,
-        "--steps",
-        3,
-        "--threads",
-        1,
-    )
-    ptrt("export", folder / "run", "--out", folder / "bundle", "--threads", 1)
+    # Exporting it takes a minute, so parallel workers share one copy.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "paper"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "bundle").exists():
+            narrowed = ("--preset", "paper", "--width", 0.04, "--steps", 3, "--threads", 1)
+            ptrt("train", phantom_cohort, "--out", folder / "run", *narrowed)
+            ptrt("export", folder / "run", "--out", folder / "bundle", "--threads", 1)
     return folder / "bundle"
 
 

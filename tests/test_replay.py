@@ -89,7 +89,7 @@ def test_what_a_failed_scan_left_in_the_padding_does_not_reach_the_next():
 
 @pytest.mark.parametrize("batch", [1, 4])
 def test_noise_belongs_to_the_slice(batch):
-    slices, draw = random_slices(CONTEXT), Draw(seed=3, index=1)
+    slices, draw = random_slices(CONTEXT), Draw(seed=3, number=1)
     with Mixing(batch) as backend:
         whole = Window(*(slice(0, size) for size in slices.mask.shape))
         expected = mixing_network(**backend.inputs(slices, whole, draw))[:, 0]
