@@ -82,7 +82,8 @@ def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batc
             assert agreement(backend.run(slices, TASK, draw), other.run(slices, TASK, draw), slices) >= required
 
 
-def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans):
+def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans, monkeypatch):
+    monkeypatch.setattr(reference, "windows", backend.windows)  # so that only precision differs, and not the crop
     first = [backend.run(slices, TASK) for slices in scans]
     kept = [answer.copy() for answer in first]
     other_job = scans[0], Task("t1", "flair"), Draw(0, 0)
@@ -90,8 +91,16 @@ def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans):
     for slices, answer, copy in reversed(list(zip(scans, first, kept, strict=True))):
         assert np.array_equal(backend.run(slices, TASK), copy)
         assert np.array_equal(answer, copy)
-        assert agreement(reference.run(slices, TASK), answer, slices) >= SAME_RESULT_DB[backend.precision] - 5
+        assert agreement(reference.run(slices, TASK), answer, slices) >= SAME_RESULT_DB[backend.precision]
     assert np.array_equal(backend.run(*other_job), other)
+
+
+def test_a_result_s_memory_is_reused_only_when_every_view_of_it_is_gone(backend, scans):
+    view = backend.run(scans[0], TASK)[5:, ::2].T
+    kept = view.copy()
+    for _ in range(3):
+        backend.run(scans[1], TASK)
+    assert np.array_equal(view, kept)
 
 
 def test_a_seed_gives_the_same_draw_everywhere(backend, reference, scans):

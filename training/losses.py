@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 SSIM_WINDOW = 7
-ENOUGH_DETAIL = 0.74  # the rest of a real scan's gradient is mostly noise
+ENOUGH_DETAIL = 0.65  # the rest of a real scan's gradient is mostly noise
 
 
 def _local_mean(images: Tensor, window: int, stride: int) -> Tensor:

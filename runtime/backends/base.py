@@ -1,7 +1,10 @@
 """The contract that every back end keeps: prepared slices in, synthetic slices out."""
 
+import math
 import threading
+import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -49,6 +52,7 @@ class Backend(ABC):
         self._turn = threading.RLock()
         self._workers: ThreadPoolExecutor | None = None
         self._closed = False
+        self._spare: deque[np.ndarray] = deque(maxlen=2)
 
     @abstractmethod
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
@@ -87,12 +91,24 @@ class Backend(ABC):
 
     def run_unproven(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
         """For code that measures a graph itself."""
-        out = np.zeros(slices.mask.shape, np.float32)
         with self._turn:
+            out = self._blank(slices.mask.shape)
             if self._closed:
                 raise PtrtError(f"the {self.name} back end is closed")
             self._compute(self.graph(task, draw is not None), slices, self.windows(slices), draw, out)
         return out
+
+    def _blank(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Zeros, in the memory of a result that its caller has dropped: fresh pages cost as much as a GPU's work."""
+        size = math.prod(shape)
+        memory = self._spare.pop() if self._spare else np.empty(0, np.float32)
+        if memory.size < size:
+            memory = np.zeros(size, np.float32)
+        else:
+            memory[:size].view(np.uint8).fill(0)
+        flat = np.asarray(memory.data[:size])  # every view of the result keeps this one alive
+        weakref.finalize(flat, self._spare.append, memory)
+        return flat.reshape(shape)
 
     def inputs(self, slices: Slices, window: Window, draw: Draw | None) -> dict[str, np.ndarray]:
         """The graph's inputs for a window, in host memory."""
