@@ -100,8 +100,7 @@ def benchmark(
             raise InputError(f"there is no row {min(unknown)}; choose from {', '.join(known)}")
         names = [name for name in known if not only or name in (OURS, REFERENCE, *only)]
         with open_backend("torch", bundle, Settings("fp32", threads)) as reference:
-            reference.windows = lambda slices: peers.whole_slices(slices, 1)  # type: ignore[method-assign]
-            expected = reference.run_unproven(slices, task)
+            expected = reference.run_unproven(slices, task, windows=peers.whole_slices(slices, 1))
         if not on_gpu and any(name.startswith(("onnx", "openvino")) for name in names):
             peers.write_stock_graphs(bundle, task, slices, folder)
 

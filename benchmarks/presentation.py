@@ -53,7 +53,7 @@ def title(results: dict[str, Any]) -> str:
 def headline(results: dict[str, Any]) -> str:
     wording = {
         "eager": "{ratio}x PyTorch eager FP32",
-        "fastest_peer": "{ratio}x the fastest peer ({name}), both with skipping the background counted in",
+        "fastest_peer": "{ratio}x the fastest peer ({name}); both ratios include skipping the background",
         "fastest_cropped_peer": "{ratio}x the fastest peer given the same crop ({name})",
     }
     return "ptrt is " + ";\n".join(wording[label].format(**entry) for label, entry in results["speedups"].items())

@@ -71,7 +71,15 @@ def verify(
                 case = case._replace(expected=timed[1])
             for candidate in backends:
                 if bundle.has(candidate.graph(case.task)) and not (reference and candidate.name == reference.name):
-                    yield _check(candidate, case)[0]
+                    yield _check(candidate, _cropped_alike(case, reference, candidate) if reference else case)[0]
+
+
+def _cropped_alike(case: Case, reference: Backend, candidate: Backend) -> Case:
+    """GPUs crop whole batches, and the crop alone moves the answer by more than FP16 does."""
+    windows = candidate.windows(case.slices)
+    if windows == reference.windows(case.slices):
+        return case
+    return case._replace(expected=reference.run_unproven(case.slices, case.task, windows=windows))
 
 
 def _open_all(

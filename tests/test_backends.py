@@ -14,6 +14,7 @@ from ptrt.runtime.contrasts import Task
 from ptrt.runtime.preparation import Prepared
 from ptrt.runtime.scans import read_scan
 from ptrt.runtime.slices import Draw
+from ptrt.runtime.verification import verify
 
 TASK = Task("t1", "t2")
 # Other batch sizes bring other crops, and an INT8 graph rounds those differently.
@@ -74,6 +75,18 @@ def test_agrees_with_pytorch_on_a_real_scan(backend, real_data, draw):
     assert agreement(expected, backend.run(slices, TASK, draw), slices) >= REQUIRED_DB[backend.precision]
 
 
+def test_verify_judges_a_back_end_on_its_own_crops(tmp_path):
+    pytest.importorskip("torch")
+    phantom("t1", shape=(132, 156, 18), spacing=(1, 1, 6)).to_filename(tmp_path / "scan.nii")
+
+    def settings(precision, batches=iter([6, 6])):  # noqa: B008 (the two CPU paths get batches, the reference none)
+        return Settings(precision, batch=next(batches, None))
+
+    choices = {"backend": "cpu", "source": "t1", "target": None, "settings": settings, "notify": print}
+    checks = {(check.backend, check.precision): check for check in verify([tmp_path / "scan.nii"], None, **choices)}
+    assert checks["cpu", "fp32"].agreement.decibels > 100
+
+
 @pytest.mark.parametrize("batch", [1, 5])
 def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batch):
     slices, required = scans[1], SAME_RESULT_DB[backend.precision]
@@ -82,8 +95,7 @@ def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batc
             assert agreement(backend.run(slices, TASK, draw), other.run(slices, TASK, draw), slices) >= required
 
 
-def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans, monkeypatch):
-    monkeypatch.setattr(reference, "windows", backend.windows)  # so that only precision differs, and not the crop
+def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans):
     first = [backend.run(slices, TASK) for slices in scans]
     kept = [answer.copy() for answer in first]
     other_job = scans[0], Task("t1", "flair"), Draw(0, 0)
@@ -91,7 +103,8 @@ def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans, m
     for slices, answer, copy in reversed(list(zip(scans, first, kept, strict=True))):
         assert np.array_equal(backend.run(slices, TASK), copy)
         assert np.array_equal(answer, copy)
-        assert agreement(reference.run(slices, TASK), answer, slices) >= SAME_RESULT_DB[backend.precision]
+        expected = reference.run_unproven(slices, TASK, windows=backend.windows(slices))  # only precision differs
+        assert agreement(expected, answer, slices) >= SAME_RESULT_DB[backend.precision]
     assert np.array_equal(backend.run(*other_job), other)
 
 

@@ -89,13 +89,15 @@ class Backend(ABC):
         self.prove(task, draw is not None)
         return self.run_unproven(slices, task, draw)
 
-    def run_unproven(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
-        """For code that measures a graph itself."""
+    def run_unproven(
+        self, slices: Slices, task: Task, draw: Draw | None = None, windows: list[Window] | None = None
+    ) -> np.ndarray:
+        """For code that measures a graph itself. `windows` replaces the back end's own crops."""
         with self._turn:
             out = self._blank(slices.mask.shape)
             if self._closed:
                 raise PtrtError(f"the {self.name} back end is closed")
-            self._compute(self.graph(task, draw is not None), slices, self.windows(slices), draw, out)
+            self._compute(self.graph(task, draw is not None), slices, windows or self.windows(slices), draw, out)
         return out
 
     def _blank(self, shape: tuple[int, ...]) -> np.ndarray:
