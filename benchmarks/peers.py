@@ -20,7 +20,7 @@ from ptrt.runtime.slices import Draw, Slices, Window
 
 def whole_slices(slices: Slices, batch: int) -> list[Window]:
     count, height, width = slices.mask.shape
-    return [Window(slice(z, min(z + batch, count)), slice(0, height), slice(0, width)) for z in range(0, count, batch)]
+    return Window(slice(0, count), slice(0, height), slice(0, width)).split(batch)
 
 
 class Peer(Backend):
@@ -28,6 +28,9 @@ class Peer(Backend):
 
     name = "peer"
     call: Callable[[np.ndarray], np.ndarray]
+
+    def windows(self, slices: Slices) -> list[Window]:
+        return self._crops(slices, self.batch)
 
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
         for window in windows:

@@ -47,9 +47,11 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
         mask = fill_holes(mask)
     else:
         already_stripped = not plausibility.has_skull(volume[box], mask, spacing)
-        box, mask = _cropped(_mask_on_grid(given_mask, scan), given_mask.name)
+        wanted = _mask_on_grid(given_mask, scan)
         if already_stripped:  # a loose mask must not turn its background into tissue
-            mask = mask & fill_holes(foreground[box])
+            foreground[box] = fill_holes(mask)
+            wanted &= foreground
+        box, mask = _cropped(wanted, given_mask.name)
     del foreground
     plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
     plausibility.check_intensities(scan.name, volume[box], mask)

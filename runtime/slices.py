@@ -23,6 +23,10 @@ class Window(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return self.z.stop - self.z.start, self.y.stop - self.y.start, self.x.stop - self.x.start
 
+    def split(self, batch: int) -> list["Window"]:
+        starts = range(self.z.start, self.z.stop, batch)
+        return [self._replace(z=slice(start, min(start + batch, self.z.stop))) for start in starts]
+
 
 @dataclass(frozen=True)
 class Slices:

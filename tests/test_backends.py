@@ -7,6 +7,7 @@ from phantoms import phantom
 from ptrt.runtime import BackendUnavailable, PtrtError
 from ptrt.runtime.agreement import REQUIRED_DB, compare
 from ptrt.runtime.backends import GPU_BACKENDS, Settings, open_backend
+from ptrt.runtime.backends.cpu import CpuBackend
 from ptrt.runtime.brain import find_brain
 from ptrt.runtime.bundle import Bundle
 from ptrt.runtime.choices import BACKENDS
@@ -17,8 +18,6 @@ from ptrt.runtime.slices import Draw
 from ptrt.runtime.verification import verify
 
 TASK = Task("t1", "t2")
-# Other batch sizes bring other crops, and an INT8 graph rounds those differently.
-SAME_RESULT_DB = {"fp32": 50, "fp16": 50, "int8": 40}
 PATHS = [
     pytest.param((name, precision), id=f"{name}-{precision}", marks=[pytest.mark.gpu] * (name in GPU_BACKENDS))
     for name, precisions in BACKENDS.items()
@@ -75,21 +74,19 @@ def test_agrees_with_pytorch_on_a_real_scan(backend, real_data, draw):
     assert agreement(expected, backend.run(slices, TASK, draw), slices) >= REQUIRED_DB[backend.precision]
 
 
-def test_verify_judges_a_back_end_on_its_own_crops(tmp_path):
+def test_verify_judges_a_back_end_on_its_own_crops(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     phantom("t1", shape=(132, 156, 18), spacing=(1, 1, 6)).to_filename(tmp_path / "scan.nii")
 
-    def settings(precision, batches=iter([6, 6])):  # noqa: B008 (the two CPU paths get batches, the reference none)
-        return Settings(precision, batch=next(batches, None))
-
-    choices = {"backend": "cpu", "source": "t1", "target": None, "settings": settings, "notify": print}
+    monkeypatch.setattr(CpuBackend, "best_batch", 6)
+    choices = {"backend": "cpu", "source": "t1", "target": None, "settings": Settings, "notify": print}
     checks = {(check.backend, check.precision): check for check in verify([tmp_path / "scan.nii"], None, **choices)}
     assert checks["cpu", "fp32"].agreement.decibels > 100
 
 
 @pytest.mark.parametrize("batch", [1, 5])
 def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batch):
-    slices, required = scans[1], SAME_RESULT_DB[backend.precision]
+    slices, required = scans[1], REQUIRED_DB[backend.precision]
     with opened((backend.name, backend.precision), batch=batch) as other:
         for draw in (None, Draw(7, 0)):
             assert agreement(backend.run(slices, TASK, draw), other.run(slices, TASK, draw), slices) >= required
@@ -104,7 +101,7 @@ def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans):
         assert np.array_equal(backend.run(slices, TASK), copy)
         assert np.array_equal(answer, copy)
         expected = reference.run_unproven(slices, TASK, windows=backend.windows(slices))  # only precision differs
-        assert agreement(expected, answer, slices) >= SAME_RESULT_DB[backend.precision]
+        assert agreement(expected, answer, slices) >= REQUIRED_DB[backend.precision]
     assert np.array_equal(backend.run(*other_job), other)
 
 

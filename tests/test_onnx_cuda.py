@@ -79,6 +79,7 @@ class FakeRuntime:
 def library(monkeypatch):
     fake = FakeRuntime()
     monkeypatch.setattr(onnx_cuda, "onnxruntime", lambda: fake)
+    monkeypatch.setattr(OnnxCudaBackend, "best_batch", 4)
     return fake
 
 

@@ -21,6 +21,7 @@ CONTEXT = Bundle().network.context_slices
 
 class Mixing(ReplayBackend):
     name = "mixing"
+    best_batch = 4
 
     def __init__(self, batch=4, **network):
         bundle = Bundle()

@@ -123,7 +123,7 @@ def test_a_loose_or_soft_mask_changes_nothing(synthesizer):
     soft = (255 * ndimage.gaussian_filter(ndimage.binary_dilation(BRAIN, iterations=2).astype(float), 1)).astype("u1")
     expected = synthesizer.run(CLEAN, source="t1").image.get_fdata()
     for mask in (soft, (soft > 0).astype("u1")):
-        assert compare(expected, synthesizer.run(CLEAN, source="t1", mask=image(mask)).image.get_fdata(), BRAIN)[0] > 40
+        assert np.array_equal(synthesizer.run(CLEAN, source="t1", mask=image(mask)).image.get_fdata(), expected)
 
 
 def test_a_field_of_view_over_256_mm(synthesizer):

@@ -31,7 +31,7 @@ class Settings:
     precision: str
     threads: int = 1
     batch: int | None = None
-    """Slices per batch. None takes the back end's own best."""
+    """The most slices in a batch. None takes the back end's own best."""
     engines: Path | None = None
     notify: Callable[[str], None] = lambda message: None
     """Told of slow first-use work, such as building an engine."""
@@ -62,8 +62,12 @@ class Backend(ABC):
         return Graph(task, self.precision, noisy)
 
     def windows(self, slices: Slices) -> list[Window]:
+        """The crop moves the answer a little, so it is the back end's own whatever the batch size."""
+        return [part for window in self._crops(slices, self.best_batch) for part in window.split(self.batch)]
+
+    def _crops(self, slices: Slices, slices_each: int) -> list[Window]:
         stride = self.network.stride if self.network.croppable else None
-        return plan_windows(slices.mask, self.batch, stride, self.side_multiple)
+        return plan_windows(slices.mask, slices_each, stride, self.side_multiple)
 
     def prove(self, task: Task, noisy: bool = False) -> float:
         """Answer the bundle's probe, once per graph. Returns the agreement in dB, or raises AccuracyError."""
