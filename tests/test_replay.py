@@ -21,9 +21,9 @@ CONTEXT = Bundle().network.context_slices
 
 class Mixing(ReplayBackend):
     name = "mixing"
-    best_batch = 4
 
     def __init__(self, batch=4, **network):
+        self.best_batch = batch
         bundle = Bundle()
         bundle.network = replace(bundle.network, **network)
         super().__init__(bundle, Settings("fp16", batch=batch), FakeGpu())
