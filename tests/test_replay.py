@@ -23,7 +23,7 @@ class Mixing(ReplayBackend):
     name = "mixing"
 
     def __init__(self, batch=4, **network):
-        self.best_batch = batch
+        self.best_batch = batch or self.best_batch
         bundle = Bundle()
         bundle.network = replace(bundle.network, **network)
         super().__init__(bundle, Settings("fp16", batch=batch), FakeGpu())
