@@ -8,12 +8,14 @@ from typing import Any
 
 from ptrt.benchmarks import peers
 from ptrt.runtime.backends import Backend, Settings, open_backend
+from ptrt.runtime.backends.cpu import CpuBackend
 from ptrt.runtime.bundle import FP16, Bundle, Graph
 from ptrt.runtime.contrasts import Task
 from ptrt.runtime.selection import Selector
-from ptrt.runtime.slices import Slices
+from ptrt.runtime.slices import Slices, Window
 
 OURS, REFERENCE, CROPPED = "ptrt", "torch-eager", "-cropped"
+SAME_CROP = "ptrt-whole-crop"
 WHOLE_VOLUME = 1024
 
 
@@ -40,6 +42,13 @@ def _default_path(work: Workload, bundle: Bundle, settings: Settings) -> Backend
     return Selector(bundle, "auto" if work.on_gpu else "cpu", None, work.threads, work.engines, print).choose(
         work.task, False
     )[0]
+
+
+class _WholeCrop(CpuBackend):
+    """Also computes each crop's empty corners, which the fused kernels skip and a peer cannot."""
+
+    def _wanted(self, slices: Slices, window: Window) -> bool:
+        return True
 
 
 def _tensorrt_without_graph(bundle: Bundle, settings: Settings) -> Backend:
@@ -71,6 +80,8 @@ def contenders(work: Workload, cropped: bool = False) -> dict[str, Contender]:
         }
     fp32, int8, small = work.stock_graphs / "fp32.onnx", work.stock_graphs / "int8.onnx", (1, 2, 4, 8)
     return rows | {
+        SAME_CROP: Contender(_WholeCrop, "int8"),
+        "ptrt-onnx-cpu": Contender(partial(open_backend, "onnx-cpu"), "int8"),
         "ptrt-cpu-fp32": Contender(partial(open_backend, "cpu"), "fp32"),
         REFERENCE: Contender(partial(peers.TorchCpu, task=task, compiled=False), "fp32", small),
         "torch-compile-bf16": Contender(partial(peers.TorchCpu, task=task, compiled=True), "bf16", (1, 4)),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ptrt.benchmarks import peers, worker
-from ptrt.benchmarks.contenders import CROPPED, OURS, REFERENCE, Workload, contenders
+from ptrt.benchmarks.contenders import CROPPED, OURS, REFERENCE, SAME_CROP, Workload, contenders
 from ptrt.benchmarks.demo import demo_brain
 from ptrt.runtime.agreement import compare
 from ptrt.runtime.backends import Settings, open_backend
@@ -144,4 +144,7 @@ def speedups(rows: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         "fastest_cropped_peer": [name for name in others if name.endswith(CROPPED)],
     }
     best = {label: min(names, key=times.__getitem__) for label, names in groups.items() if names}
-    return {label: {"name": name, "ratio": round(times[name] / times[OURS], 2)} for label, name in best.items()}
+    found = {label: {"name": name, "ratio": round(times[name] / times[OURS], 2)} for label, name in best.items()}
+    if SAME_CROP in times and (peer := best.get("fastest_cropped_peer")):
+        found["same_pixels"] = {"name": peer, "ratio": round(times[peer] / times[SAME_CROP], 2)}
+    return found

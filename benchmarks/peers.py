@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.base import Backend, Settings, clear_around
 from ptrt.runtime.backends.reference import load_torch_model
 from ptrt.runtime.bundle import FP16, FP32, Bundle, Graph
 from ptrt.runtime.contrasts import Task
@@ -34,6 +34,7 @@ class Peer(Backend):
 
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
         for window in windows:
+            clear_around(out, window)
             out[window] = self.call(self.inputs(slices, window, None)["stack"])[:, 0]
 
 
@@ -99,6 +100,7 @@ class TorchGpu(Peer):
                 held["image"] = self._model(held["stack"].to(self._dtype).contiguous(), self._task).float()
 
         def copy_out() -> None:
+            clear_around(out, window)  # while the GPU works
             torch.from_numpy(out[window]).copy_(torch.empty(window.shape, pin_memory=True).copy_(held["image"][:, 0]))
 
         return [copy_in, compute, copy_out]
@@ -150,6 +152,7 @@ class OpenVino(Peer):
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
         for window in windows:
             stack = self.inputs(slices, window, None)["stack"]
+            clear_around(out, window)
             self._queue.start_async([_padded(stack, self.batch) if self._static else stack], out[window])
         self._queue.wait_all()
 

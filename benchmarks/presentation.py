@@ -55,6 +55,7 @@ def headline(results: dict[str, Any]) -> str:
         "eager": "{ratio}x PyTorch eager FP32",
         "fastest_peer": "{ratio}x the fastest peer ({name}); both ratios include skipping the background",
         "fastest_cropped_peer": "{ratio}x the fastest peer given the same crop ({name})",
+        "same_pixels": "{ratio}x that peer when ptrt, too, computes the crop's empty corners",
     }
     return "ptrt is " + ";\n".join(wording[label].format(**entry) for label, entry in results["speedups"].items())
 

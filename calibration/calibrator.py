@@ -10,23 +10,24 @@ import onnx
 
 from ptrt.calibration.cpu_graph import cpu_graph
 from ptrt.calibration.examples import Examples, load_examples
+from ptrt.calibration.fused_graph import CannotFuse, fused_graph
 from ptrt.calibration.gate import MAX_SSIM_LOST, Gate
 from ptrt.calibration.observation import Feeds, Range, channel_peaks, observe
 from ptrt.calibration.qdq_graph import qdq_graph
 from ptrt.calibration.topology import Topology
 from ptrt.calibration.weights import Rounded, equalise, round_filters
 from ptrt.export.draft import Draft
-from ptrt.export.exporter import check_bundle_output, probe_agreement
+from ptrt.export.exporter import backend_of_kind, check_bundle_output, probe_agreement
 from ptrt.runtime.agreement import REQUIRED_DB, compare
 from ptrt.runtime.backends import Backend, Settings, open_backend
-from ptrt.runtime.backends.cpu import CpuBackend
-from ptrt.runtime.bundle import FP32, INT8, QDQ, TENSOR_FILES, Bundle, Graph
+from ptrt.runtime.bundle import FP32, FUSED, INT8, QDQ, TENSOR_FILES, Bundle, Graph
 from ptrt.runtime.errors import AccuracyError
 from ptrt.runtime.files import atomic_folder
 from ptrt.runtime.onnx_sessions import cpu_session
 from ptrt.runtime.slices import Draw
 
 BUILDERS = {INT8: cpu_graph, QDQ: qdq_graph}
+EIGHT_BIT = {*BUILDERS, FUSED}
 AIM_DB = REQUIRED_DB["int8"] + 3  # over all calibration slices, which leaves room for the worst unseen scan
 TRIAL_SLICES = 8
 MAX_FLOAT_SHARE = 0.35
@@ -56,7 +57,14 @@ def calibrate(folder: Path, data: Path, *, threads: int = 1, say: Callable[[str]
                 for graph in (default, default._replace(noisy=True)):
                     quantised = graph._replace(kind=kind)
                     built[quantised] = sorted(weights.keys() - kept.keys())
-                    draft.add_graph(quantised, build(topologies[graph], ranges[graph], kept), {})
+                    draft.add_graph(quantised, build(topologies[graph], ranges[graph], kept))
+        try:
+            for graph in floats:
+                operations = fused_graph(topologies[graph], ranges[graph], weights)
+                draft.add_operations(fused := graph._replace(kind=FUSED), operations)
+                built[fused] = []
+        except CannotFuse as cause:
+            say(f"{cause}, so a CPU will run this model in ONNX Runtime")
         admitted = _apply_gate(draft, built, reference, judging, threads, say)
         if not admitted:
             raise AccuracyError(
@@ -120,7 +128,7 @@ def _robust_layers(
 
 def _draft_without_int8(bundle: Bundle, staging: Path) -> Draft:
     def is_float(name: str) -> bool:
-        return not BUILDERS.keys() & set(name.split("."))
+        return not EIGHT_BIT & set(name.split("."))
 
     for name in filter(is_float, bundle.manifest["files"]):
         shutil.copyfile(bundle.path(name), staging / name)
@@ -144,7 +152,7 @@ def _apply_gate(
             gates[key] = Gate(
                 examples, graph.task.target, [reference.run(e.slices, graph.task, draw) for e in examples]
             )
-        with CpuBackend(candidate, Settings(graph.kind, threads)) as backend:
+        with backend_of_kind(candidate, graph.kind, threads) as backend:
             verdict = gates[key].judge([backend.run_unproven(e.slices, graph.task, draw) for e in examples])
         say(
             f"{graph.name:20} {verdict.agreement_db:.1f} dB, SSIM {-verdict.ssim_lost:+.2f}, "
@@ -162,6 +170,6 @@ def _apply_gate(
         else:
             del draft.manifest["graphs"][graph.name]
             (draft.folder / graph.file).unlink()
-    for kind in BUILDERS.keys() - {graph.kind for graph in admitted}:
-        (draft.folder / TENSOR_FILES[kind]).unlink()
+    for unused in {TENSOR_FILES[graph.kind] for graph in built} - {TENSOR_FILES[graph.kind] for graph in admitted}:
+        (draft.folder / unused).unlink()
     return admitted

@@ -1,4 +1,4 @@
-"""The CPU's INT8 graph: integer operators on channels-last uint8, with no conversion between one layer and the next."""
+"""ONNX Runtime's INT8 graph: integer operators on channels-last uint8, with no conversion between layers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,9 +48,8 @@ class _Builder:
         return output
 
     def grid(self, name: str) -> tuple[np.float32, np.uint8]:
-        """Scale and zero point. A ReLU's range starts at 0, so saturation performs it."""
-        low, high = self.ranges[name]
-        return np.float32((high - low) / 255), np.uint8(round(-255 * low / (high - low)))
+        scale, zero = self.ranges[name].grid
+        return np.float32(scale), np.uint8(zero)
 
     def native(self, name: str) -> str:
         return next(iter(self.forms[name])) if name in self.forms else PLAIN

@@ -8,7 +8,7 @@ import numpy as np
 
 from ptrt.runtime.brain import find_brain
 from ptrt.runtime.bundle import Network
-from ptrt.runtime.datasets import Subject, find_subjects
+from ptrt.runtime.datasets import Subject, subject_groups
 from ptrt.runtime.errors import InputError
 from ptrt.runtime.geometry import axial_view
 from ptrt.runtime.preparation import Prepared
@@ -34,16 +34,10 @@ Examples = dict[str, list[Example]]
 def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples, Examples]:
     """To calibrate on, and to judge by. They share no subject; train/ and val/ folders decide which is which."""
     contrasts = sorted({contrast for task in network.tasks for contrast in task})
-
-    def complete(folder: Path) -> list[Subject]:
-        return [subject for subject in find_subjects(folder) if subject.scans.keys() >= set(contrasts)]
-
-    if (data / "train").is_dir() and (data / "val").is_dir():
-        judging = complete(data / "val")
-        fitting = [s for s in complete(data / "train") if s.name not in {other.name for other in judging}]
-    else:
-        subjects = complete(data)
-        fitting, judging = subjects[::2], subjects[1::2]
+    groups = [[s for s in group if s.scans.keys() >= set(contrasts)] for group in subject_groups(data)]
+    fitting, judging = groups if len(groups) == 2 else (groups[0][::2], groups[0][1::2])
+    judged = {subject.name for subject in judging}
+    fitting = [subject for subject in fitting if subject.name not in judged]
     if not fitting or not judging:
         raise InputError(
             f"{data}: needs at least two subjects with {', '.join(contrasts).upper()} under BraTS or BIDS names: "

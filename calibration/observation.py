@@ -15,6 +15,7 @@ Feeds = list[dict[str, np.ndarray]]
 VALUES_PER_SLICE = 16_000
 PATCHES_PER_SLICE = 128
 MAX_CORRELATED_INPUTS = 2400
+BLANK_SIDE = 192
 RANGE_MARGIN = 1.1  # unseen scans reach further
 
 
@@ -22,12 +23,28 @@ class Range(NamedTuple):
     low: float
     high: float
 
+    @property
+    def grid(self) -> tuple[float, int]:
+        """Scale and zero point, for unsigned bytes. A ReLU's range starts at 0, so saturation performs it."""
+        return (self.high - self.low) / 255, round(-255 * self.low / (self.high - self.low))
+
 
 def _tensors(graph: Topology, feeds: Feeds, threads: int) -> Iterator[dict[str, np.ndarray]]:
     names = [name for name in graph.quantisable_tensors() if name in graph.producer]
     session = cpu_session(graph.model(tap=tuple(names)).SerializeToString(), threads)
     for feed in feeds:
         yield {**feed, **dict(zip(names, session.run(names, feed), strict=True))}
+
+
+def blank_values(graph: Topology) -> dict[str, np.ndarray]:
+    """Each tensor's channels in the middle of an empty slice."""
+    inputs = {value.name: value.type.tensor_type.shape.dim[1].dim_value for value in graph.template.graph.input}
+    feed = {name: np.zeros((1, planes, BLANK_SIDE, BLANK_SIDE), np.float32) for name, planes in inputs.items()}
+    blank = {}
+    for name, tensor in next(_tensors(graph, [feed], 1)).items():
+        middle = slice(tensor.shape[-1] // 2 - 2, tensor.shape[-1] // 2 + 2)  # upsampling leaves a repeating pattern
+        blank[name] = tensor[0, :, middle, middle].mean(axis=(1, 2))
+    return blank
 
 
 def channel_peaks(graph: Topology, feeds: Feeds, threads: int) -> dict[str, np.ndarray]:

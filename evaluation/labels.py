@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import surface_distance
 
-from ptrt.evaluation.metrics import Scores, bounding_box
+from ptrt.evaluation.metrics import Scores
 from ptrt.runtime.errors import InputError
+from ptrt.runtime.geometry import bounding_box
 
 NECROSIS, OEDEMA, ENHANCING = 1, 2, 3
 REGIONS = {"whole": (NECROSIS, OEDEMA, ENHANCING), "core": (NECROSIS, ENHANCING), "enhancing": (ENHANCING,)}

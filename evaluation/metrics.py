@@ -12,6 +12,7 @@ import numpy as np
 from skimage.metrics import structural_similarity
 
 from ptrt.runtime.errors import InputError
+from ptrt.runtime.geometry import Box, bounding_box
 
 FRAME = 192  # the paper's centre crop
 WINDOW = 7  # scikit-image's default
@@ -20,7 +21,6 @@ SLAB_VOXELS = 2**20  # SSIM holds some 16 temporaries of its input's size
 MIN_SQUARED_ERROR = 1e-12  # equal images score 120 dB
 
 Scores = dict[str, float]
-Box = tuple[slice, ...]
 
 
 def mid_slice_scores(synthetic: np.ndarray, real: np.ndarray) -> Scores:
@@ -39,15 +39,6 @@ def image_scores(synthetic: np.ndarray, real: np.ndarray) -> Scores:
 def psnr(squared_error: float) -> float:
     """From the mean squared error of images that span 0 to 1."""
     return -10 * math.log10(max(squared_error, MIN_SQUARED_ERROR))
-
-
-def bounding_box(mask: np.ndarray, margin: int = 0) -> Box:
-    """The smallest box around a mask that is not empty, widened where the array allows."""
-    box = []
-    for axis, side in enumerate(mask.shape):
-        filled = np.flatnonzero(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
-        box.append(slice(max(int(filled[0]) - margin, 0), min(int(filled[-1]) + 1 + margin, side)))
-    return tuple(box)
 
 
 class Comparison:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from scipy import stats
 
-from ptrt.evaluation.metrics import Scores, bounding_box
+from ptrt.evaluation.metrics import Scores
 from ptrt.runtime.errors import InputError
+from ptrt.runtime.geometry import bounding_box
 
 
 def error_ranking(synthetic: np.ndarray, deviation: np.ndarray, real: np.ndarray, source: np.ndarray) -> Scores:

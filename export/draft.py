@@ -1,9 +1,11 @@
 """A bundle while it is being written."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.external_data_helper import set_external_data
 
@@ -24,20 +26,30 @@ class Draft:
     def add_file(self, name: str, content: bytes) -> None:
         (self.folder / name).write_bytes(content)
 
-    def add_graph(self, graph: Graph, model: onnx.ModelProto, measured: dict[str, Any]) -> None:
+    def add_graph(self, graph: Graph, model: onnx.ModelProto) -> None:
         """Moves the model's larger tensors out of it."""
-        location = TENSOR_FILES[graph.kind]
-        with (self.folder / location).open("ab") as store:
-            for tensor in model.graph.initializer:
-                if len(content := tensor.raw_data) >= 4 * SMALLEST_SHARED_TENSOR:
-                    key = location, hashlib.sha256(content).digest()
-                    if key not in self._offsets:
-                        self._offsets[key] = store.tell()
-                        store.write(content + bytes(-len(content) % ALIGNMENT))
-                    set_external_data(tensor, location, self._offsets[key], len(content))
-                    tensor.ClearField("raw_data")
+        for tensor in model.graph.initializer:
+            if len(content := tensor.raw_data) >= 4 * SMALLEST_SHARED_TENSOR:
+                set_external_data(tensor, TENSOR_FILES[graph.kind], self._store(graph, content), len(content))
+                tensor.ClearField("raw_data")
         self.add_file(graph.file, model.SerializeToString())
-        self.manifest["graphs"][graph.name] = measured
+        self.manifest["graphs"][graph.name] = {}
+
+    def add_operations(self, graph: Graph, operations: list[dict[str, Any]]) -> None:
+        def stored(array: np.ndarray) -> dict[str, Any]:
+            return {"offset": self._store(graph, array.tobytes()), "shape": array.shape}
+
+        self.add_file(graph.file, json.dumps(operations, default=stored).encode())
+        self.manifest["graphs"][graph.name] = {}
+
+    def _store(self, graph: Graph, content: bytes) -> int:
+        """The offset in the graph's tensor file."""
+        key = TENSOR_FILES[graph.kind], hashlib.sha256(content).digest()
+        if key not in self._offsets:
+            with (self.folder / key[0]).open("ab") as store:
+                self._offsets[key] = store.tell()
+                store.write(content + bytes(-len(content) % ALIGNMENT))
+        return self._offsets[key]
 
     def seal(self) -> Bundle:
         """Write the manifest for the files as they now are."""

@@ -12,13 +12,26 @@ import torch
 from ptrt.export.draft import Draft
 from ptrt.export.graphs import classifier_graph, float_graphs, with_fp16_storage
 from ptrt.export.probe import probe_stacks
-from ptrt.model.checkpoint import CHECKPOINT, load_model, pack_model
+from ptrt.model.checkpoint import pack_model
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.model.ranges import PeakRecorder
 from ptrt.runtime.agreement import REQUIRED_DB, compare
-from ptrt.runtime.backends import Settings, open_backend
+from ptrt.runtime.backends import Backend, Settings, open_backend
 from ptrt.runtime.backends.cpu import CpuBackend
-from ptrt.runtime.bundle import CLASSIFIER, FORMAT_VERSION, FP32, MANIFEST, PROBE, WEIGHTS, Bundle, Graph, Network
+from ptrt.runtime.backends.onnx_cpu import OnnxCpuBackend
+from ptrt.runtime.backends.weights import load_weights
+from ptrt.runtime.bundle import (
+    CLASSIFIER,
+    FORMAT_VERSION,
+    FP32,
+    FUSED,
+    MANIFEST,
+    PROBE,
+    WEIGHTS,
+    Bundle,
+    Graph,
+    Network,
+)
 from ptrt.runtime.contrasts import Task
 from ptrt.runtime.errors import AccuracyError, BundleError, OutputError
 from ptrt.runtime.files import atomic_folder
@@ -39,12 +52,8 @@ def export(
     say: Callable[[str], None] = print,
 ) -> Bundle:
     """`source` is a run folder, a checkpoint or a bundle; None is the bundled model."""
-    weights = _weights_of(source)
+    model, provenance = load_weights(source, **({"steps": steps} if steps else {}))
     check_bundle_output(out, overwrite)
-    try:
-        model, provenance = load_model(str(weights), **({"steps": steps} if steps else {}))
-    except ValueError as error:
-        raise BundleError(f"{weights}: {error}") from error
     _check_fp16_range(model, provenance["activation_peak"])
     model = model.half().float()  # stored once, in FP16, so the reference is these rounded weights
 
@@ -54,7 +63,7 @@ def export(
         draft.add_file(CLASSIFIER, classifier_graph(model).SerializeToString())
         graphs = []
         for graph, proto in float_graphs(model):
-            draft.add_graph(graph, with_fp16_storage(proto) if graph.kind == FP32 else proto, {})
+            draft.add_graph(graph, with_fp16_storage(proto) if graph.kind == FP32 else proto)
             graphs.append(graph)
         draft.add_file(PROBE, _probe(draft.seal(), threads))
         bundle = draft.seal()
@@ -76,10 +85,14 @@ def export(
     return Bundle(out)
 
 
+def backend_of_kind(bundle: Bundle, kind: str, threads: int) -> Backend:
+    return (CpuBackend if kind == FUSED else OnnxCpuBackend)(bundle, Settings(kind, threads))
+
+
 def probe_agreement(bundle: Bundle, graph: Graph, threads: int) -> float:
-    """Of any kind of graph, run by ONNX Runtime on the CPU."""
+    """Of any kind of graph, run on the CPU."""
     slices, expected = read_probe(bundle.path(PROBE), graph.task, graph.noisy)
-    with CpuBackend(bundle, Settings(graph.kind, threads)) as backend:
+    with backend_of_kind(bundle, graph.kind, threads) as backend:
         answer = backend.run_unproven(slices, graph.task, PROBE_DRAW if graph.noisy else None)
     return round(compare(expected, answer, slices.mask).decibels, 1)
 
@@ -98,15 +111,6 @@ def check_bundle_output(out: Path, overwrite: bool) -> None:
         raise OutputError(f"{out}: also holds {others[0]}, which replacing the bundle would delete; move it first")
 
 
-def _weights_of(source: Path | None) -> Path:
-    if source is None or (source / MANIFEST).is_file():
-        return Bundle(source).path(WEIGHTS)
-    weights = source / CHECKPOINT if source.is_dir() else source
-    if not weights.is_file():
-        raise BundleError(f"{source}: holds no checkpoint; give the --out folder of `ptrt train`")
-    return weights
-
-
 def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
     """ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so running them there would hide an overflow."""
     shape = model.architecture
@@ -120,7 +124,8 @@ def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
 
 def _manifest(model: ProbBBDM, provenance: dict[str, Any]) -> dict[str, Any]:
     shape = model.architecture
-    network = Network((), shape.steps, shape.stride, shape.context_slices, shape.context_mm, not shape.bbdm_denoiser)
+    sizes = (shape.steps, shape.stride, shape.context_slices, shape.context_mm)
+    network = Network((), *sizes, croppable=not shape.bbdm_denoiser, latent_skip=shape.latent_skip)
     return {
         "format_version": FORMAT_VERSION,
         "network": {**asdict(network), "tasks": shape.tasks},

@@ -23,13 +23,13 @@ class Brain:
     levels: Levels
     stripped: bool
 
-    def values(self) -> np.ndarray:
+    def values(self, slices: slice = slice(None)) -> np.ndarray:
         """A finite float32 copy. A NaN or infinity in the brain becomes the mean of its neighbours."""
         with np.errstate(over="ignore"):
-            values = self.voxels.astype(np.float32, order="C")
+            values = self.voxels[slices].astype(np.float32, order="C")
         if self.voxels.dtype.kind == "f" and (broken := ~np.isfinite(values)).any():
             values[broken] = self.levels.median
-            z, y, x = np.nonzero(broken & self.mask)
+            z, y, x = np.nonzero(broken & self.mask[slices])
             around = [(y + dy, x + dx) for dy, dx in ((0, 1), (0, -1), (1, 0), (-1, 0))]
             _, height, width = values.shape
             values[z, y, x] = sum(values[z, y.clip(0, height - 1), x.clip(0, width - 1)] / 4 for y, x in around)

@@ -1,4 +1,4 @@
-"""Reading a bundle: a manifest, weights, ONNX graphs and a probe. docs/bundle-format.md describes the files."""
+"""Reading a bundle: a manifest, weights, graphs and a probe. docs/bundle-format.md describes the files."""
 
 import hashlib
 import json
@@ -7,19 +7,25 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptrt.runtime.contrasts import Task
+from ptrt.runtime.contrasts import DEFAULT_TARGET, Task
 from ptrt.runtime.errors import BundleError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks `latent_skip` and FUSED graphs
 BUNDLED = Path(__file__).with_name("bundled")
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 CLASSIFIER = "classifier.onnx"
 PROBE = "probe.npz"
 
-# The kinds of graph. INT8 is laid out for CPUs, and QDQ is the symmetric form of INT8 that TensorRT takes.
-FP32, FP16, INT8, QDQ = "fp32", "fp16", "int8", "qdq"
-TENSOR_FILES = {FP32: "float.tensors", FP16: "float.tensors", INT8: "int8.tensors", QDQ: "qdq.tensors"}
+# The kinds of graph. The last three are all 8-bit: for ONNX Runtime's CPU kernels, for ptrt's own, and for TensorRT.
+FP32, FP16, INT8, FUSED, QDQ = "fp32", "fp16", "int8", "fused", "qdq"
+TENSOR_FILES = {
+    FP32: "float.tensors",
+    FP16: "float.tensors",
+    INT8: "int8.tensors",
+    FUSED: "int8.tensors",
+    QDQ: "qdq.tensors",
+}
 
 
 class Graph(NamedTuple):
@@ -35,7 +41,7 @@ class Graph(NamedTuple):
 
     @property
     def file(self) -> str:
-        return f"{self.name}.onnx"
+        return f"{self.name}.{'json' if self.kind == FUSED else 'onnx'}"
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,12 @@ class Network:
     context_slices: int
     context_mm: float
     croppable: bool
+    latent_skip: bool = False
+
+    def default_target(self, source: str) -> str:
+        """The paper's, unless there is just one task from this source."""
+        targets = [task.target for task in self.tasks if task.source == source]
+        return targets[0] if len(targets) == 1 else DEFAULT_TARGET[source]
 
 
 class Bundle:
@@ -98,7 +110,7 @@ class Bundle:
         return self.manifest["graphs"][graph.name]
 
     def graph_path(self, graph: Graph) -> Path:
-        """The ONNX file. Its weights are external data, in the file beside it that TENSOR_FILES names."""
+        """Its weights are in the file beside it that TENSOR_FILES names."""
         self.measured(graph)
         self.path(TENSOR_FILES[graph.kind])
         return self.path(graph.file)

@@ -8,6 +8,7 @@ BACKENDS = {
     "torch-cuda": ("fp16",),
     "onnx-cuda": ("fp16", "fp32"),
     "cpu": ("int8", "fp32"),
+    "onnx-cpu": ("int8", "fp32"),
     "torch": ("fp32",),
 }
 PRECISIONS = ("fp32", "fp16", "int8")

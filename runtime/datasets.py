@@ -51,3 +51,9 @@ def find_subjects(root: Path) -> list[Subject]:
             raise InputError(f"{path}: {scans[kind]} is also the {kind} of subject {name}; keep one of them")
         scans[kind] = path
     return [subjects[name] for name in sorted(subjects)]
+
+
+def subject_groups(root: Path) -> list[list[Subject]]:
+    """Those of train/ and those of val/ if `root` has both folders, else all of them as one group."""
+    folders = [root / "train", root / "val"]
+    return [find_subjects(folder) for folder in (folders if all(map(Path.is_dir, folders)) else [root])]

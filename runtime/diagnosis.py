@@ -13,6 +13,7 @@ from ptrt.runtime.backends.onnx_cuda import SWAP
 from ptrt.runtime.bundle import Bundle
 from ptrt.runtime.choices import BACKENDS
 from ptrt.runtime.errors import PtrtError, install_hint
+from ptrt.runtime.identification import Classifier
 from ptrt.runtime.machine import Driver
 
 CHECK_DRIVER = "check that `nvidia-smi` lists a GPU, and that a container is started with --gpus all"
@@ -103,7 +104,9 @@ def _trial(name: str, precision: str, folder: str, engines: str) -> None:
     try:
         bundle = Bundle(folder)
         with open_backend(name, bundle, settings) as backend:
-            works, detail = True, f"{backend.device}, probe {backend.prove(bundle.network.tasks[0]):.1f} dB"
+            task = bundle.network.tasks[0]
+            works, detail = True, f"{backend.device}, probe {backend.prove(task):.1f} dB on {backend.graph(task).name}"
+        Classifier(bundle)  # every synthesis needs it, and so ONNX Runtime, whatever the back end
     except PtrtError as error:
         works, detail = False, str(error).replace("run `ptrt doctor`, or ", "")
     except Exception as error:  # a broken library can raise anything, and reporting that is the job here

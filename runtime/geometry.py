@@ -34,9 +34,17 @@ def span(occupied: ArrayLike) -> slice:
     return slice(int(found[0]), int(found[-1]) + 1) if found.size else slice(0, 0)
 
 
-def bounding_box(mask: np.ndarray) -> Box:
-    footprint = mask.max(axis=0)
-    return span(mask.any(axis=(1, 2))), span(footprint.any(axis=1)), span(footprint.any(axis=0))
+def bounding_box(mask: np.ndarray, margin: int = 0) -> Box:
+    """The smallest box around a mask, widened where the array allows. An empty mask gives an empty box."""
+    # A reduction is many times faster along memory than across it, so flips and transposes are undone first.
+    steps = [-1 if stride < 0 else 1 for stride in mask.strides]
+    axes = np.argsort(np.abs(mask.strides))[::-1]
+    rest, box = mask[tuple(slice(None, None, step) for step in steps)].transpose(axes), {}
+    for axis in axes:
+        found = span(np.asarray(rest.any(axis=tuple(range(1, rest.ndim))))[:: steps[axis]])
+        box[axis] = slice(max(found.start - margin, 0), found.stop and min(found.stop + margin, len(rest)))
+        rest = np.asarray(rest.any(axis=0))
+    return tuple(box[axis] for axis in range(mask.ndim))
 
 
 def resample(volume: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

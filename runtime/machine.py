@@ -15,7 +15,7 @@ DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
 # Those that decide how fast, and on x86 how exact, the CPU back end is. The last four are Arm's.
 CPU_FEATURES = ("avx2", "fma", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimd", "asimddp", "i8mm", "sve")
 LIBRARIES = re.compile(
-    r"ptrt|numpy|nibabel|onnx|onnxruntime(-\w+)?|torch|triton|cuda-bindings|tensorrt(-rtx)?(-cu\d+)?|pydicom|deepbet"
+    r"ptrt|numpy|nibabel|llvmlite|onnx|onnxruntime(-\w+)?|torch|triton|cuda-bindings|tensorrt(-rtx)?(-cu\d+)?|pydicom|deepbet"
 )
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
@@ -76,7 +76,10 @@ def find_libraries() -> dict[str, str]:
     """The version of each installed distribution that ptrt uses."""
     found: dict[str, str] = {}
     for distribution in metadata.distributions():  # in import order, so the first of a name is the one in use
-        fields = distribution.metadata
+        try:
+            fields = distribution.metadata
+        except FileNotFoundError:  # a folder that an uninstall left hollow
+            continue
         name = re.sub(r"[_.]", "-", fields["Name"]).lower() if fields and "Name" in fields else ""
         if LIBRARIES.fullmatch(name):
             found.setdefault(name, distribution.version)

@@ -84,7 +84,7 @@ class Selector:
             if problem and load_driver():
                 reasons.append(f"passed over the GPU: {problem}")
         for name in names:
-            if self._precision is None and name == "cpu":
+            if self._precision is None and name in ("cpu", "onnx-cpu"):
                 if self._bundle.has(Graph(task, INT8, noisy)):
                     yield name, INT8
                 else:

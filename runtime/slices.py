@@ -1,7 +1,9 @@
 """What a back end is given: normalised axial slices with their neighbours, and the windows worth computing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -61,9 +63,21 @@ class Slices:
 
 def with_context(volume: np.ndarray, mask: np.ndarray, context: int, context_slices: float) -> Slices:
     """Give each slice neighbours that are `context_slices` slices apart. Past the ends, the last slice repeats."""
-    step, reach, last = round(context_slices), context // 2, len(volume) - 1
-    if reach == 0 or abs(step - context_slices) <= 0.25 * context_slices:
-        return Slices(volume[np.arange(-reach * step, last + 1 + reach * step).clip(0, last)], mask, context, 1, step)
+    return drawn_with_context(lambda blank: np.copyto(blank, volume), mask, context, context_slices)
+
+
+def drawn_with_context(
+    draw: Callable[[np.ndarray], None], mask: np.ndarray, context: int, context_slices: float
+) -> Slices:
+    """The same for a volume that `draw` writes into zeros, which saves copying it."""
+    step, reach, last = round(context_slices), context // 2, len(mask) - 1
+    whole_steps = reach == 0 or abs(step - context_slices) <= 0.25 * context_slices
+    spare = reach * step * whole_steps
+    padded = np.zeros((len(mask) + 2 * spare, *mask.shape[1:]), np.float32)
+    draw(volume := padded[spare : spare + len(mask)])
+    if whole_steps:
+        padded[:spare], padded[spare + len(mask) :] = volume[0], volume[last]
+        return Slices(padded, mask, context, 1, step)
     at = (np.arange(last + 1)[:, None] + np.arange(-reach, reach + 1) * context_slices).clip(0, last).ravel()
     planes = np.empty((len(at), *volume.shape[1:]), np.float32)
     for plane, position in zip(planes, at.tolist(), strict=True):
@@ -78,13 +92,14 @@ def plan_windows(mask: np.ndarray, batch: int, stride: int | None, multiple: int
     Each is cropped to its tissue, starting on the network's `stride` and with sides that are also multiples of
     `multiple`. With no stride, for networks that see the whole slice at once, nothing is cropped.
     """
-    occupied = mask.reshape(len(mask), -1).max(axis=1)
-    tissue, windows = span(occupied), []
+    tissue, windows = span([plane.any() for plane in mask]), []
     for start in range(tissue.start, tissue.stop, batch):
         z = slice(start, min(start + batch, tissue.stop))
-        if occupied[z].any():
-            footprint = mask[z].max(axis=0)
-            windows.append(Window(z, *(_aligned(footprint.max(axis=axis), stride, multiple) for axis in (1, 0))))
+        footprint: Any = mask[z].any(axis=0)
+        if (rows := footprint.any(axis=1)).any():
+            windows.append(
+                Window(z, _aligned(rows, stride, multiple), _aligned(footprint.any(axis=0), stride, multiple))
+            )
     return windows
 
 
@@ -103,12 +118,31 @@ class Draw(NamedTuple):
 
     seed: int
     number: int
+    stratified_over: int | None = None
+    """Makes it one of a Latin hypercube of this many, in which each pixel's noise has mean 0 and deviation 1."""
 
     def fill(self, noise: np.ndarray, slices: Slices, window: Window, *, brain_only: bool) -> None:
         """Write the window's noise into `noise`, which is [n, steps, h, w]."""
         noise[:] = 0
         for target, z in zip(noise, range(window.z.start, window.z.stop), strict=True):
             where = slices.mask[z, window.y, window.x] | (not brain_only)
-            rng, count = np.random.default_rng([self.seed, self.number, z]), np.count_nonzero(where)
-            for channel in target:
-                channel[where] = rng.standard_normal(count, np.float32)
+            drawn = self._values(z, (len(target), int(np.count_nonzero(where))))
+            for channel, values in zip(target, drawn, strict=True):
+                channel[where] = values
+
+    def _values(self, z: int, shape: tuple[int, int]) -> np.ndarray:
+        if (count := self.stratified_over) is None:
+            return np.random.default_rng([self.seed, self.number, z]).standard_normal(shape, np.float32)
+        # Every draw shuffles the strata alike, and each pixel goes round them from a start of its own.
+        rng = np.random.default_rng([self.seed, z])
+        strata = np.roll(rng.permutation(_strata(count)), self.number)
+        return strata.take(rng.integers(count, size=shape, dtype=np.uint16))
+
+
+@cache
+def _strata(count: int) -> np.ndarray:
+    """The middles of equally likely parts of the normal distribution, scaled to a sample deviation of 1."""
+    from statistics import NormalDist
+
+    middles = np.array([NormalDist().inv_cdf((part + 0.5) / count) for part in range(count)])
+    return (middles / middles.std(ddof=1)).astype(np.float32)

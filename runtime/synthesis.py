@@ -41,6 +41,8 @@ class Synthesis:
     source_probability: float
     backend: str
     precision: str
+    graph: str
+    """The bundle's graph for this task and precision."""
     device: str
     model_hash: str
     steps: int

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ptrt.runtime.backends import Backend
 from ptrt.runtime.brain import find_brain
 from ptrt.runtime.bundle import Bundle
 from ptrt.runtime.choices import check_sampling
-from ptrt.runtime.contrasts import CONTRASTS, DEFAULT_TARGET, Task
+from ptrt.runtime.contrasts import CONTRASTS, Task
 from ptrt.runtime.errors import InputError, PtrtError
 from ptrt.runtime.identification import Classifier, Identity, identify
 from ptrt.runtime.intensity import OUTPUT_FLOOR
@@ -23,7 +24,7 @@ from ptrt.runtime.selection import Selector
 from ptrt.runtime.slices import Draw, Slices
 from ptrt.runtime.sources import Source, read_source
 from ptrt.runtime.synthesis import Synthesis, Timings
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.threads import granted_threads, in_blocks
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,10 @@ class Synthesizer:
         timings, name = Timings() if timings is None else timings, given.scan.name
         with timings.of("prepare"):
             brain = find_brain(given.scan, given.mask, self.threads)
-            prepared = Prepared(given.scan, brain, self.bundle.network)
+            prepared = Prepared(given.scan, brain, self.bundle.network, threads=self.threads)
         with timings.of("classify"):
             identity = identify(name, self._classifier.probabilities(prepared.slices), source, given.named)
-        task = Task(identity.contrast, target or self._default_target(identity.contrast))
+        task = Task(identity.contrast, target or self.bundle.network.default_target(identity.contrast))
         if task.source == task.target:
             raise InputError(f"{name}: is already {task.source.upper()}; choose another contrast with --to")
         if task.source == "t1" and given.series is not None and given.series.contrast_enhanced:
@@ -140,6 +141,7 @@ class Synthesizer:
             source_probability=round(job.identity.probability, 3),
             backend=backend.name,
             precision=backend.precision,
+            graph=backend.graph(task, noisy).name,
             device=backend.device,
             model_hash=self.bundle.hash,
             steps=self.bundle.network.steps,
@@ -152,11 +154,6 @@ class Synthesizer:
             notes=tuple(note for note in notes if note),
             timings=timings,
         )
-
-    def _default_target(self, source: str) -> str:
-        """The paper's, unless the bundle has just one other task from this source."""
-        targets = [task.target for task in self.bundle.network.tasks if task.source == source]
-        return targets[0] if len(targets) == 1 else DEFAULT_TARGET[source]
 
     def close(self) -> None:
         self._closed.set()
@@ -172,8 +169,15 @@ class Synthesizer:
 def _moments(backend: Backend, slices: Slices, task: Task, samples: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of the draws, by Welford's method, so that memory does not grow with them."""
     mean, squares = (np.zeros(slices.mask.shape, np.float32) for _ in range(2))
+
+    def add(drawn: np.ndarray, count: int, z: slice) -> None:
+        change = drawn[z] - mean[z]
+        mean[z] += change / count
+        squares[z] += change**2 * ((count - 1) / count / (samples - 1))
+
+    # Stratifying pays where a pixel follows its own noise. Other models get the plain noise that they learnt with.
+    stratified_over = samples if backend.network.latent_skip else None
     for index in range(samples):
-        change = backend.run(slices, task, Draw(seed, index)) - mean
-        mean += change / (index + 1)
-        squares += change**2 * (index / (index + 1))
-    return mean, np.sqrt(squares / (samples - 1))
+        drawn = backend.run(slices, task, Draw(seed, index, stratified_over))
+        in_blocks(partial(add, drawn, index + 1), len(mean), backend.settings.threads)
+    return mean, np.sqrt(squares, out=squares)

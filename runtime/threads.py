@@ -1,9 +1,14 @@
-"""How many processor threads this job may use."""
+"""How many processor threads this job may use, and spreading a volume over them."""
 
 import math
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+
+BLOCK_SLICES = 8
+MOST_BLOCK_THREADS = 8  # more would only wait for memory
 
 
 def granted_threads() -> int:
@@ -15,3 +20,18 @@ def granted_threads() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
+
+
+def in_blocks(work: Callable[[slice], None], count: int, threads: int) -> None:
+    """Give `work` a few of `count` slices at a time, which stay in the cache from one pass to the next."""
+    blocks = [slice(start, min(start + BLOCK_SLICES, count)) for start in range(0, count, BLOCK_SLICES)]
+    threads = min(threads, MOST_BLOCK_THREADS)
+
+    def take_share(share: int) -> None:
+        for block in blocks[share * len(blocks) // threads : (share + 1) * len(blocks) // threads]:
+            work(block)
+
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(take_share, range(1, threads))
+        take_share(0)
+        list(others)

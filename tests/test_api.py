@@ -49,7 +49,7 @@ def test_samples_give_the_mean_and_deviation_of_the_draws(synthesizer):
     job = synthesizer.prepare(read_source(SCANS[0]), source="t1")
     result = synthesizer.finish(job, samples=3, seed=4)
     backend = synthesizer._selector.choose(job.task, True).backend
-    draws = np.stack([backend.run(job.prepared.slices, job.task, Draw(4, index)) for index in range(3)])
+    draws = np.stack([backend.run(job.prepared.slices, job.task, Draw(4, index, 3)) for index in range(3)])
     assert np.allclose(result.image.dataobj, job.prepared.restore(draws.mean(0), 1), atol=0.01)
     assert np.allclose(result.deviation.dataobj, job.prepared.restore(draws.std(0, ddof=1), 0), atol=0.01)
     assert result.deviation.get_fdata().max() > 10

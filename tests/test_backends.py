@@ -66,7 +66,7 @@ def test_answers_the_probe_for_every_task(backend):
         )
 
 
-@pytest.mark.parametrize("draw", [None, Draw(3, 1)], ids=["default", "sampled"])
+@pytest.mark.parametrize("draw", [None, Draw(3, 1, 8)], ids=["default", "sampled"])
 def test_agrees_with_pytorch_on_a_real_scan(backend, real_data, draw):
     slices = prepared(real_data / "val/BraTS2021_00000/BraTS2021_00000_t1.nii.gz").select(slice(20, 120, 5))
     with opened(("torch", "fp32")) as pytorch:
@@ -88,7 +88,7 @@ def test_verify_judges_a_back_end_on_its_own_crops(tmp_path, monkeypatch):
 def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batch):
     slices, required = scans[1], REQUIRED_DB[backend.precision]
     with opened((backend.name, backend.precision), batch=batch) as other:
-        for draw in (None, Draw(7, 0)):
+        for draw in (None, Draw(7, 0), Draw(7, 2, 5)):
             assert agreement(backend.run(slices, TASK, draw), other.run(slices, TASK, draw), slices) >= required
 
 
@@ -111,6 +111,16 @@ def test_a_result_s_memory_is_reused_only_when_every_view_of_it_is_gone(backend,
     for _ in range(3):
         backend.run(scans[1], TASK)
     assert np.array_equal(view, kept)
+
+
+def test_reused_memory_is_zero_outside_the_windows(backend, scans):
+    slices = scans[0].select(slice(None))
+    backend.run(slices, TASK)[:] = 7
+    slices.mask[4] = False
+    answer = backend.run(slices, TASK)
+    for window in backend.windows(slices):
+        answer[window] = 0
+    assert not answer.any()
 
 
 def test_a_seed_gives_the_same_draw_everywhere(backend, reference, scans):

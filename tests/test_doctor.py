@@ -55,6 +55,8 @@ def test_with_a_gpu_each_precision_is_tried_until_one_works(monkeypatch):
         ("onnx-cuda", "fp16", True),
         ("cpu", "int8", False),
         ("cpu", "fp32", True),
+        ("onnx-cpu", "int8", False),
+        ("onnx-cpu", "fp32", True),
         ("torch", "fp32", True),
     ]
 

@@ -12,7 +12,7 @@ from scipy import ndimage
 from ptrt.runtime.brain import find_brain
 from ptrt.runtime.bundle import Network
 from ptrt.runtime.foreground import fill_holes
-from ptrt.runtime.geometry import axial_spacing, axial_view, resample
+from ptrt.runtime.geometry import axial_spacing, axial_view, bounding_box, resample
 from ptrt.runtime.intensity import OUTPUT_SCALE, standardise
 from ptrt.runtime.preparation import Prepared
 from ptrt.runtime.scans import read_scan
@@ -88,3 +88,14 @@ def test_neighbours_are_two_and_four_millimetres_away(slice_mm):
     stacks = with_context(height, height > 0, 5, 2 / slice_mm).stacks[..., 0, 0]
     assert stacks[10] - stacks[10, 2] == pytest.approx([-4, -2, 0, 2, 4], rel=0.25)
     assert stacks[0, :3].tolist() == [0, 0, 0]
+
+
+@given(st.integers(0, 999), st.permutations(range(3)), st.tuples(*[st.sampled_from([1, -1])] * 3), st.integers(0, 3))
+def test_a_bounding_box_is_the_same_through_any_view(seed, axes, steps, margin):
+    mask = (np.random.default_rng(seed).random((5, 9, 14)) < 0.005).transpose(axes)
+    mask = mask[tuple(slice(None, None, step) for step in steps)]
+    expected = tuple(
+        slice(max(at.min() - margin, 0), min(at.max() + 1 + margin, side)) if at.size else slice(0, 0)
+        for at, side in zip(mask.nonzero(), mask.shape, strict=True)
+    )
+    assert bounding_box(mask, margin) == expected

@@ -16,6 +16,7 @@ from ptrt.model.checkpoint import load_model, pack_model  # noqa: E402
 from ptrt.runtime import AccuracyError, BundleError, OutputError, Synthesizer  # noqa: E402
 from ptrt.runtime.agreement import REQUIRED_DB  # noqa: E402
 from ptrt.runtime.bundle import BUNDLED, WEIGHTS, Bundle  # noqa: E402
+from ptrt.runtime.fused.compiler import host_targets  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,8 @@ def test_a_tiny_model_beats_copying_the_source(bundle, phantom_cohort, ptrt, tmp
     nib.save(source, tmp_path / "new_t1.nii.gz")
     options = ("--model", bundle, "--backend", "cpu", "--report", "r.json")
     ptrt("synth", "new_t1.nii.gz", "out.nii.gz", *options, cwd=tmp_path)
-    assert json.loads((tmp_path / "r.json").read_text())["precision"] == "int8"
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["precision"], report["graph"]) == ("int8", "t1-t2.fused" if host_targets() else "t1-t2.int8")
 
     def error(image):
         voxels = image.get_fdata()
@@ -131,4 +133,4 @@ def test_the_bundled_model_opens_whole_and_holds_no_path():
     assert {*bundle.manifest["files"], "manifest.json"} == set(contents(BUNDLED))
     assert not any(b"site-packages" in bundle.path(name).read_bytes() for name in bundle.manifest["files"])
     assert len(load_model(str(bundle.path(WEIGHTS)))[0].architecture.tasks) == 6
-    assert len(bundle.manifest["graphs"]) == 6 * 4 * 2
+    assert len(bundle.manifest["graphs"]) == 6 * 5 * 2

@@ -15,7 +15,8 @@ from phantoms import phantom
 from ptrt.cli.main import main
 from ptrt.runtime import InputError
 from ptrt.runtime.backends.driver import gpu_problem
-from ptrt.runtime.bundle import BUNDLED
+from ptrt.runtime.bundle import BUNDLED, FORMAT_VERSION
+from ptrt.runtime.fused.compiler import host_targets
 
 SCAN = phantom("t1", shape=(132, 156, 20), spacing=(1, 1, 6))
 VOXELS = np.asarray(SCAN.dataobj)
@@ -163,7 +164,10 @@ def test_a_named_back_end_never_falls_back(backend, refused):
     assert "no usable GPU" in refused("good.nii", "out.nii", "--backend", backend)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "int8.tensors", "t1-t2.int8.onnx", "probe.npz", "classifier.onnx"])
+CPU_GRAPH = "t1-t2.fused.json" if host_targets() else "t1-t2.int8.onnx"
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "int8.tensors", CPU_GRAPH, "probe.npz", "classifier.onnx"])
 def test_a_damaged_bundle(name, refused, tmp_path):
     file = shutil.copytree(BUNDLED, tmp_path / "bundle") / name
     file.write_bytes(flipped(file.read_bytes(), file.stat().st_size // 2))
@@ -171,7 +175,7 @@ def test_a_damaged_bundle(name, refused, tmp_path):
 
 
 def test_a_newer_bundle(refused, tmp_path):
-    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     assert "newer ptrt" in refused("good.nii", "out.nii", "--model", ".")
 
 

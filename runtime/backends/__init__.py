@@ -13,6 +13,7 @@ _CLASSES = {
     "torch-cuda": ("torch_cuda", "TorchCudaBackend"),
     "onnx-cuda": ("onnx_cuda", "OnnxCudaBackend"),
     "cpu": ("cpu", "CpuBackend"),
+    "onnx-cpu": ("onnx_cpu", "OnnxCpuBackend"),
     "torch": ("reference", "TorchBackend"),
 }
 

@@ -37,6 +37,12 @@ class Settings:
     """Told of slow first-use work, such as building an engine."""
 
 
+def clear_around(out: np.ndarray, window: Window) -> None:
+    """Zero the window's slices, unless it covers them. Whole rows of bytes clear faster than the margins alone."""
+    if window.shape[1:] != out.shape[1:]:
+        out[window.z].view(np.uint8).fill(0)
+
+
 class Backend(ABC):
     """A constructor raises BackendUnavailable if it cannot run here. Calls from several threads take turns."""
 
@@ -56,7 +62,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
-        """Run each window, and hand its answer to `_paste`."""
+        """Run each window, and hand its answer to `_paste`. Until then, its slices of `out` are stale."""
 
     def graph(self, task: Task, noisy: bool = False) -> Graph:
         return Graph(task, self.precision, noisy)
@@ -98,20 +104,22 @@ class Backend(ABC):
     ) -> np.ndarray:
         """For code that measures a graph itself. `windows` replaces the back end's own crops."""
         with self._turn:
-            out = self._blank(slices.mask.shape)
             if self._closed:
                 raise PtrtError(f"the {self.name} back end is closed")
-            self._compute(self.graph(task, draw is not None), slices, windows or self.windows(slices), draw, out)
+            out, windows = self._recycled(slices.mask.shape), windows or self.windows(slices)
+            skipped = np.ones(len(out), bool)
+            for window in windows:
+                skipped[window.z] = False
+            out[skipped] = 0
+            self._compute(self.graph(task, draw is not None), slices, windows, draw, out)
         return out
 
-    def _blank(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Zeros, in the memory of a result that its caller has dropped: fresh pages cost as much as a GPU's work."""
+    def _recycled(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The memory of a result that its caller has dropped: fresh pages cost as much as a GPU's work."""
         size = math.prod(shape)
         memory = self._spare.pop() if self._spare else np.empty(0, np.float32)
         if memory.size < size:
             memory = np.zeros(size, np.float32)
-        else:
-            memory[:size].view(np.uint8).fill(0)
         flat = np.asarray(memory.data[:size])  # every view of the result keeps this one alive
         weakref.finalize(flat, self._spare.append, memory)
         return flat.reshape(shape)
@@ -125,9 +133,11 @@ class Backend(ABC):
             draw.fill(inputs["noise"], slices, window, brain_only=self.network.croppable)
         return inputs
 
-    def _paste(self, out: np.ndarray, window: Window, answer: np.ndarray) -> None:
+    def _paste(self, out: np.ndarray, window: Window, answer: np.ndarray, *, cleared: bool = False) -> None:
         if not np.isfinite(answer).all():
             raise AccuracyError(f"{self.name} in {self.precision} gave values that are not finite; try --backend cpu")
+        if not cleared:
+            clear_around(out, window)
         out[window] = answer.reshape(window.shape)
 
     def _in_parallel(self, work: Callable[[Job], None], jobs: Sequence[Job], threads: int) -> None:

@@ -1,33 +1,66 @@
-"""ONNX Runtime on the CPU. Each thread takes whole slices, which stay in its cache and need no barriers."""
+"""The CPU's fastest path: ptrt's fused kernels for INT8 where the processor has VNNI, and else ONNX Runtime."""
 
-from typing import Any
+import threading
+from collections.abc import Callable
 
 import numpy as np
 
-from ptrt.runtime.backends.base import Backend, Settings
-from ptrt.runtime.bundle import Bundle, Graph
-from ptrt.runtime.onnx_sessions import cpu_session
+from ptrt.runtime.backends.base import Settings
+from ptrt.runtime.backends.onnx_cpu import OnnxCpuBackend
+from ptrt.runtime.bundle import FUSED, INT8, Bundle, Graph
+from ptrt.runtime.contrasts import Task
+from ptrt.runtime.fused.compiler import host_targets
+from ptrt.runtime.fused.layout import PORTABLE, Target
+from ptrt.runtime.fused.program import Program
+from ptrt.runtime.fused.workspace import Workspace
 from ptrt.runtime.slices import Draw, Slices, Window
 
 
-class CpuBackend(Backend):
+class CpuBackend(OnnxCpuBackend):
+    """The precision FUSED insists on the kernels, on any processor. That is for calibration."""
+
     name = "cpu"
 
-    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+    def __init__(self, bundle: Bundle, settings: Settings, target: Target | None = None) -> None:
         super().__init__(bundle, settings)
-        self._sessions: dict[Graph, Any] = {}
+        self.target = target or (next(iter(host_targets()), PORTABLE) if self.precision in (INT8, FUSED) else PORTABLE)
+        self._programs: dict[Graph, Program] = {}
+        self._of_thread = threading.local()
 
-    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
-        if graph not in self._sessions:
-            self._sessions[graph] = cpu_session(self.bundle.graph_path(graph))
-        session = self._sessions[graph]
+    def graph(self, task: Task, noisy: bool = False) -> Graph:
+        fused = Graph(task, FUSED, noisy)
+        suits = self.precision == INT8 and self.target != PORTABLE and self.bundle.has(fused)
+        return fused if suits else super().graph(task, noisy)
 
-        def run(window: Window) -> None:
-            self._paste(out, window, session.run(None, self.inputs(slices, window, draw))[0])
+    def _runner(self, graph: Graph, slices: Slices, draw: Draw | None, out: np.ndarray) -> Callable[[Window], None]:
+        if graph.kind != FUSED:
+            return super()._runner(graph, slices, draw, out)
+        if graph not in self._programs:
+            self._programs[graph] = Program(self.bundle, graph, self.target)
+        program, stacks = self._programs[graph], slices.stacks
 
-        # Largest first, so that the threads finish together.
-        self._in_parallel(run, sorted(windows, key=lambda window: -np.prod(window.shape)), self.settings.threads)
+        def run(batch: Window) -> None:
+            workspace, size = self._workspace(program), batch.shape[1:]
+            for window in batch.split(1):
+                workspace.plane("stack", *size)[:] = stacks[window.z.start, :, window.y, window.x]
+                workspace.plane("mask", *size)[:] = self._wanted(slices, window)
+                if draw is not None:
+                    draw.fill(workspace.plane("noise", *size)[None], slices, window, brain_only=True)
+                self._paste(out, window, workspace.run(*size))
+
+        return run
+
+    def _wanted(self, slices: Slices, window: Window) -> np.ndarray | bool:
+        """Only pixels near these are computed."""
+        return slices.mask[window][0]
+
+    def _workspace(self, program: Program) -> Workspace:
+        """A thread keeps only its last, so that memory does not grow with the tasks run."""
+        if getattr(self._of_thread, "program", None) is not program:
+            self._of_thread.workspace, self._of_thread.program = Workspace(program), program
+        return self._of_thread.workspace
 
     def close(self) -> None:
         super().close()
-        self._sessions.clear()
+        self._programs.clear()
+        self._of_thread = threading.local()

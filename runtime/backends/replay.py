@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.base import Backend, Settings, clear_around
 from ptrt.runtime.backends.cuda import Gpu
 from ptrt.runtime.bundle import Bundle, Graph
 from ptrt.runtime.slices import MAX_SIDE, SIDE_MULTIPLE, Draw, Slices, Window
@@ -130,8 +130,9 @@ class ReplayBackend(Backend):
     def copy_out(self, lane: Lane, window: Window, out: np.ndarray) -> None:
         answer = lane.host("image", window.shape)
         self.gpu.download(answer, lane.address("image"), lane.stream)
+        clear_around(out, window)  # while the GPU works
         self.gpu.wait(lane.stream)
-        self._paste(out, window, answer)
+        self._paste(out, window, answer, cleared=True)
 
     def _release(self) -> None:
         """Drop the library's own objects, while the streams and buffers that they use still exist."""

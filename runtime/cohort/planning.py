@@ -8,7 +8,7 @@ from ptrt.runtime.bundle import FP32, Bundle, Graph
 from ptrt.runtime.cohort.discovery import Found, discover
 from ptrt.runtime.cohort.masks import Masks
 from ptrt.runtime.cohort.request import Request
-from ptrt.runtime.contrasts import CONTRASTS, DEFAULT_TARGET, Task
+from ptrt.runtime.contrasts import CONTRASTS, Task
 from ptrt.runtime.errors import BundleError, InputError
 
 # For each target, best first, as measured on held-out subjects.
@@ -76,7 +76,7 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
 
 def _tasks(request: Request, bundle: Bundle) -> list[Task]:
     if request.source:
-        task = Task(request.source, request.target or DEFAULT_TARGET[request.source])
+        task = Task(request.source, request.target or bundle.network.default_target(request.source))
         bundle.measured(Graph(task, FP32))  # refuses a task that the bundle lacks
         return [task]
     tasks = [task for task in bundle.network.tasks if request.target in (None, task.target)]

@@ -9,8 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ptrt.runtime.errors import OutputError
 from ptrt.runtime.files import write_bytes
 
@@ -70,6 +68,8 @@ class EngineCache:
     @contextmanager
     def building(self, name: str) -> Iterator[None]:
         """Spare other processes the same build. Writes are atomic, so where nothing can be locked only time is lost."""
+        from filelock import FileLock, Timeout  # slow to import, and the CPU's kernels do without it
+
         with ExitStack() as held:
             if self.writable:
                 lock = FileLock(self.writable / f".{name}.lock")

@@ -1,0 +1,74 @@
+"""Turning the kernels into machine code for this processor, which the engine cache keeps."""
+
+import ctypes
+import hashlib
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ptrt.runtime.engines.cache import EngineCache
+from ptrt.runtime.errors import BackendUnavailable, OutputError
+from ptrt.runtime.fused.layout import AVX2, AVX512, Target
+
+Run = Callable[[int, int, int, int], None]
+
+_loading = threading.Lock()
+
+
+@cache
+def host_targets() -> tuple[Target, ...]:
+    """The fast ones that this processor has, best first."""
+    if find_spec("llvmlite") is None:
+        return ()
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    return tuple(target for target in (AVX512, AVX2) if all(map(features.get, target.features)))
+
+
+def compiled(target: Target) -> Run:
+    """The kernels' entry, which releases the GIL."""
+    with _loading:
+        return _load(target)[0]
+
+
+@cache
+def _load(target: Target) -> tuple[Run, Any]:
+    from llvmlite import binding
+
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        raise BackendUnavailable(f"cpu may not run its kernels here ({error}); use --backend onnx-cpu") from error
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
+
+    stored, name = EngineCache(None, lambda message: None), _cached_name(target, machine.triple)
+    if (code := stored.read(name)) is None:
+        from ptrt.runtime.fused.kernels import build
+
+        module = binding.parse_assembly(str(build(target)))
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        code = machine.emit_object(module)
+        with suppress(OutputError):  # the cache only saves a tenth of a second
+            stored.write(name, code)
+
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(engine.get_function_address("run"))
+    return entry, (engine, code)  # these own the memory that the entry runs from
+
+
+def _cached_name(target: Target, triple: str) -> str:
+    """It covers this package's own source, so that no other release's kernels can be taken for these."""
+    from llvmlite import __version__ as version
+
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return f"cpu.{hashlib.sha256(repr((sources, version, target, triple)).encode()).hexdigest()[:20]}.kernels"

@@ -1,0 +1,59 @@
+"""What the kernels and their caller agree on.
+
+A map is channels last, and level 0 has half the slice's resolution. Every level has the same row pitch, so pixel
+i of one level lies over pixel 2i of the level before. A border of one pixel surrounds each map.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+FOLDED = 4  # the channels of a float map: a 2 x 2 block of the slice
+DEPTH = 4  # the inputs that one lane of a dot product takes
+MARGINS = (2, 1)  # how far past the brain level 0, and each later level, is computed, in its own pixels
+
+
+class Target(NamedTuple):
+    """An instruction set."""
+
+    name: str
+    features: tuple[str, ...]
+    lanes: int
+    blocks: tuple[int, ...]
+    """The counts of output channels that a convolution kernel exists for, largest first."""
+    dot: str | None
+
+
+AVX512 = Target(
+    "AVX-512 VNNI", ("avx512vnni", "avx512bw", "avx512vl"), 16, (64, 32, 16), "llvm.x86.avx512.vpdpbusd.512"
+)
+AVX2 = Target("AVX-VNNI", ("avxvnni", "avx2", "fma"), 8, (16,), "llvm.x86.avx512.vpdpbusd.256")
+PORTABLE = Target("portable", (), 8, (16,), None)
+"""Too slow to use, but it lets any machine calibrate."""
+
+
+class Kernel(IntEnum):
+    OUTLINE = 0
+    FOLD = 1
+    UNFOLD = 2
+    QUANTISE = 3
+    MIX = 4
+    PRODUCT = 5
+    CLIP = 6
+    EXP = 7
+    FILL_BORDER = 8
+    FILL_OUTSIDE = 9
+    HEAD = 10
+    CONVOLVE_16 = 16
+    CONVOLVE_32 = 32
+    CONVOLVE_64 = 64
+
+
+_ADDRESSES = ("source", "target", "other", "pixels", "weights", "scales", "biases")
+_COUNTS = ("kernel", "level", "side", "source_bytes", "source_step", "target_step", "target_down")
+CALL = np.dtype([*((name, "i8") for name in (*_ADDRESSES, *_COUNTS)), ("a", "f4"), ("b", "f4")])
+"""One call of a kernel. A `step` is the bytes from one pixel to the next, and `target_down` is multiplied by the pitch.
+
+`pixels` points to a level's list: the count of pixels near the brain as int64, then int32 indices, those first.
+"""
