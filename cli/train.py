@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ptrt.cli.options import Source, Target, Threads, value_of
+from ptrt.runtime.bundle import BUNDLED
 from ptrt.runtime.contrasts import DEFAULT_TARGET, Task
 from ptrt.runtime.errors import InputError, require
 from ptrt.runtime.threads import granted_threads
@@ -22,6 +23,9 @@ def train(
     minutes: Annotated[float | None, Option(min=0.001, help="Train for this long, from now.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Train for this many optimiser steps, from now.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    fine_tune: Annotated[
+        Path | None, Option(metavar="MODEL", help="Start from this run, checkpoint or bundle, or from `bundled`.")
+    ] = None,
     width: Annotated[float | None, Option(min=0.01, max=4, help="Multiply the preset's channel counts.")] = None,
     source: Source = None,
     target: Target = None,
@@ -41,8 +45,20 @@ def train(
         recipe = recipe.with_architecture(
             tasks=(Task(source.value, value_of(target) or DEFAULT_TARGET[source.value]).key,)
         )
+    if fine_tune and resume:
+        raise InputError("--fine-tune starts a run; leave it out to resume one")
+    if fine_tune:
+        recipe = recipe.for_fine_tuning()
     if resume and (preset or width or source):
         loop.check_same_model(out, recipe)
-    hardware = value_of(device) or "auto"
-    loop.train(data, out, None if resume else recipe, minutes=minutes, steps=steps, device=hardware, seed=seed)
+    loop.train(
+        data,
+        out,
+        None if resume else recipe,
+        start_from=BUNDLED if fine_tune == Path("bundled") and not fine_tune.exists() else fine_tune,
+        minutes=minutes,
+        steps=steps,
+        device=value_of(device) or "auto",
+        seed=seed,
+    )
     print(f"Next: ptrt export {out}")

@@ -24,6 +24,8 @@ class Architecture:
     bbdm_denoiser: bool = False
     """BBDM's own U-Net, with GroupNorm and attention, in place of plain convolutions."""
     guide_width: int = 32
+    latent_skip: bool = False
+    """Whether the latent's draw is also added straight to the result, which a light denoiser would blur."""
     context_slices: int = 5
     context_mm: float = 2.0
     variance: float = 0.005

@@ -10,7 +10,7 @@ import torch
 from ptrt.model.architecture import Architecture
 from ptrt.model.prob_bbdm import ProbBBDM
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks `latent_skip`, whose default gives its behaviour
 CHECKPOINT = "checkpoint.safetensors"
 
 

@@ -15,6 +15,7 @@ from ptrt.model.layers import Condition, Layer, PlainUNet, fold, unfold
 
 FOLDED = 4
 LOG_DEVIATION_RANGE = (-6.0, 3.0)
+TYPICAL_LOG_ERROR = -2.0
 
 
 class VariationalEncoder(nn.Module):
@@ -28,6 +29,7 @@ class VariationalEncoder(nn.Module):
         self.mean = Layer(width, guide, tasks, kernel=1, relu=False)
         self.spread_hidden = Layer(width, guide, tasks)
         self.spread = Layer(guide, FOLDED, tasks, kernel=1, relu=False, gain=0.1)
+        nn.init.constant_(self.spread.task_bias, TYPICAL_LOG_ERROR * architecture.latent_skip)
         self.project = Layer(FOLDED, guide, tasks, relu=False, gain=0.1)
         self.posterior_hidden = Layer(FOLDED, guide, tasks)
         self.posterior_out = Layer(guide, 2 * FOLDED, tasks, relu=False, gain=0.1)
@@ -42,8 +44,8 @@ class VariationalEncoder(nn.Module):
         shift, log_ratio = self.posterior_out(hidden, condition).float().chunk(2, dim=1)
         return shift, log_ratio.clamp(*LOG_DEVIATION_RANGE)
 
-    def latent(self, mean: Tensor, log_deviation: Tensor, draw: Tensor, condition: Condition) -> Tensor:
-        return self.project(log_deviation.exp() * draw, condition, mean)
+    def latent(self, mean: Tensor, u: Tensor, condition: Condition) -> Tensor:
+        return self.project(u, condition, mean)
 
 
 def kl_divergence(shift: Tensor, log_ratio: Tensor) -> Tensor:
@@ -98,13 +100,18 @@ class ProbBBDM(nn.Module):
         times = bridge.bridge_times(self.architecture.steps)
         return bridge.sample(predict, source, times, self.architecture.variance, noise)
 
+    def image(self, estimate: Tensor, u: Tensor | None) -> Tensor:
+        """The result, from the last estimate and the latent's draw."""
+        return unfold(estimate + u if u is not None and self.architecture.latent_skip else estimate)
+
     def forward(self, stack: Tensor, task: Tensor, noise: Tensor | None = None) -> Tensor:
         """[N, context, H, W] to [N, 1, H, W]. `noise` is [N, steps, H, W]: the latent's draw, then the bridge's."""
-        steps, condition, guide = self.architecture.steps, Condition(task), None
+        steps, condition, guide, u = self.architecture.steps, Condition(task), None, None
         draws = None if noise is None else [fold(noise[:, step : step + 1]) for step in range(steps)]
         if self.encoder is not None:
             features = self.encoder.body(fold(stack), condition)
             guide = self.encoder.mean(features, condition)
             if draws:
-                guide = self.encoder.latent(guide, self.encoder.prior(features, condition), draws[0], condition)
-        return unfold(self.walk(self.source_of(stack), task, guide, draws[1:] if draws else None)[-1])
+                u = self.encoder.prior(features, condition).exp() * draws[0]
+                guide = self.encoder.latent(guide, u, condition)
+        return self.image(self.walk(self.source_of(stack), task, guide, draws[1:] if draws else None)[-1], u)

@@ -12,6 +12,7 @@ from skimage.metrics import structural_similarity  # noqa: E402
 from ptrt.model.checkpoint import load_model, unpack  # noqa: E402
 from ptrt.model.prob_bbdm import ProbBBDM  # noqa: E402
 from ptrt.runtime import InputError, OutputError  # noqa: E402
+from ptrt.runtime.backends.weights import load_weights  # noqa: E402
 from ptrt.runtime.brain import find_brain  # noqa: E402
 from ptrt.runtime.bundle import Network  # noqa: E402
 from ptrt.runtime.datasets import find_subjects  # noqa: E402
@@ -93,6 +94,23 @@ def test_a_run_resumes_where_it_stopped(phantom_cohort, tmp_path):
     assert 0 < (first["0"] - second["0"]).norm() < 0.02 * first["0"].norm()
     assert [json.loads(line)["steps"] for line in (tmp_path / "log.jsonl").read_text().splitlines()] == [4, 5]
     assert (tmp_path / "samples.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fine_tuning_starts_from_the_named_task_s_own_weights(phantom_cohort, tmp_path, ptrt):
+    options = ("--fine-tune", "bundled", "--from", "flair", "--steps", 1, "--device", "cpu", "--threads", 1)
+    ptrt("train", phantom_cohort, "--out", "run", *options, cwd=tmp_path)
+    (tuned, provenance), (bundled, origin) = load_weights(tmp_path / "run"), load_weights(None)
+    assert provenance["started_from"] == origin
+    stack, task = 0.8 + 0.4 * torch.rand(1, 5, 32, 32), bundled.architecture.tasks.index("flair-t1")
+    assert torch.allclose(tuned(stack, torch.tensor(0)), bundled(stack, torch.tensor(task)), atol=0.02)
+
+    for model, cause in (
+        (PRESETS["small"], "has no t1-t2 task"),
+        (TINY.with_architecture(tasks=("flair-t1",)), "shape"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            train(phantom_cohort, tmp_path / "other", model, start_from=tmp_path / "run", steps=1)
+    assert not (tmp_path / "other").exists()
 
 
 def test_a_non_finite_step_is_counted_and_spoils_nothing():

@@ -59,7 +59,8 @@ class Sampler:
         planes = functional.grid_sample(planes, grid, "bicubic", align_corners=False).clamp(min=TISSUE_FLOOR) * tissue
         source, target, tissue = planes[:, :-1], planes[:, -1:], tissue[:, :-1]
         if self.recipe.full_augmentation:
-            source, target = self._degrade(source, target, tissue)
+            share = math.ceil(self.recipe.degraded_share * size)
+            source[-share:], target[-share:] = self._degrade(source[-share:], target[-share:], tissue[-share:])
         return self._batch(source, target, tissue, slot, task, jitter=1.0)
 
     def _planes(self, slot: Tensor, depth: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:

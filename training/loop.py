@@ -24,6 +24,7 @@ from ptrt.training.pool import Pool
 from ptrt.training.presets import Recipe
 from ptrt.training.subjects import DEPTH, Split, split_subjects
 from ptrt.training.validation import MAX_SUBJECTS, Validation, validate, validation_batches
+from ptrt.training.warm_start import warm_start
 
 RESUME_STATE = "resume.safetensors"
 SECONDS_BETWEEN_SAVES = {"cuda": 60, "cpu": 300}
@@ -41,6 +42,7 @@ def train(
     run: Path,
     recipe: Recipe | None,
     *,
+    start_from: Path | None = None,
     minutes: float | None = None,
     steps: int | None = None,
     device: str = "auto",
@@ -55,6 +57,10 @@ def train(
     elif run.is_dir() and any(run.iterdir()):
         raise OutputError(f"{run}: is not empty; pass --resume to continue its run, or choose another folder")
     check_output(run / checkpoint.CHECKPOINT, overwrite=True)
+
+    torch.manual_seed(seed)
+    model = ProbBBDM(recipe.architecture)
+    origin = warm_start(model, start_from) if start_from else facts.get("started_from")
 
     split = split_subjects(data, recipe.split)
     names = {part: [subject.name for subject in subjects] for part, subjects in vars(split).items()}
@@ -75,7 +81,7 @@ def train(
         raise InputError(f"{run}: this run is finished; pass --minutes or --steps to train it further")
 
     torch.manual_seed(seed + budget.steps)
-    optimiser = Optimiser(ProbBBDM(recipe.architecture).to(hardware), recipe)
+    optimiser = Optimiser(model.to(hardware), recipe)
     for name, tensor in optimiser.tensors().items() if saved else ():
         tensor.copy_(saved[name])
     sampler, held_out = samplers(split, recipe, hardware, seed + budget.steps)
@@ -87,10 +93,12 @@ def train(
             "recipe": recipe.as_dict(),
             "subjects": len(split.training),
             "device": torch.cuda.get_device_name(hardware) if hardware.type == "cuda" else "cpu",
+            "started_from": origin,
             "validation": validation.scores,
             "activation_peak": activation_peak(optimiser.average, held_out),
         }
         state = {"recipe": recipe.as_dict(), "seed": seed, "budget": asdict(budget), "split": names}
+        state["started_from"] = origin
         write_bytes(run / RESUME_STATE, checkpoint.pack(optimiser.tensors(), state))
         write_bytes(run / checkpoint.CHECKPOINT, checkpoint.pack_model(optimiser.average, provenance))
         write_bytes(run / "samples.png", picture_grid(validation.picture, ["source", "synthetic", "real"]))
@@ -150,5 +158,6 @@ def _read_state(run: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
 
 
 def check_same_model(run: Path, recipe: Recipe) -> None:
-    if Recipe.from_dict(_read_state(run)[1]["recipe"]).architecture != recipe.architecture:
+    started = Recipe.from_dict(_read_state(run)[1]["recipe"]).architecture
+    if started != replace(recipe.architecture, latent_skip=started.latent_skip):  # no option sets that
         raise InputError(f"{run}: was started with another preset, width or task; leave those options out to resume")

@@ -42,6 +42,6 @@ def reconstruction(image: Tensor, target: Tensor, detail_weight: float) -> Tenso
     return pixels + (1 - ssim_map(image, target, stride=2).mean()) + detail_weight * blur
 
 
-def ranked_probability_score(first: Tensor, second: Tensor, target: Tensor) -> Tensor:
-    """CRPS from two samples. It is least when each voxel's spread matches its real uncertainty."""
-    return ((first - target).abs() + (second - target).abs() - (first - second).abs()).mean() / 2
+def laplace_surprise(error: Tensor, log_deviation: Tensor) -> Tensor:
+    """The negative log-likelihood, less a constant. It is least where the standard deviation matches the error."""
+    return log_deviation + 2**0.5 * error.abs() * (-log_deviation).exp()

@@ -14,7 +14,9 @@ from ptrt.training.presets import Recipe
 
 SIDE_SHARE = 8  # one slice in this many also trains the latent and the indifference to cropping
 EARLY_STEP_WEIGHT = 0.2
+SPREAD_WEIGHT = 0.03
 SAMPLE_WEIGHT = 0.3
+EVIDENCE_WEIGHT = 0.05
 CROP_WEIGHT = 0.5
 CROP_PADDING = 16
 
@@ -22,37 +24,47 @@ CROP_PADDING = 16
 def rollout_loss(model: ProbBBDM, batch: Batch, recipe: Recipe) -> Tensor:
     """Run the real sampler, so that each step learns to improve on the model's own earlier estimate.
 
-    Every slice walks with the latent's mean. A few also walk with one posterior and two prior draws.
+    Every slice walks with the latent's mean. A few also walk with a posterior and a prior draw.
     """
     encoder, size = model.encoder, len(batch.task)
     assert encoder is not None
     few = batch.first(max(1, size // SIDE_SHARE))
-    count, condition = len(few.task), Condition(few.task)
+    count = len(few.task)
 
     features = encoder.body(fold(batch.stack), Condition(batch.task))
     mean = encoder.mean(features, Condition(batch.task))
-    shift, log_ratio = encoder.posterior(mean[:count], fold(few.target), condition)
-    draws = torch.cat([shift + log_ratio.exp() * torch.randn_like(shift), *(torch.randn_like(shift) for _ in "ab")])
-    log_deviation = torch.cat([encoder.prior(features[:count], condition)] * 3)
-    drawn = encoder.latent(torch.cat([mean[:count]] * 3), log_deviation, draws, Condition(few.task.repeat(3)))
+    log_deviation = encoder.prior(features, Condition(batch.task)).float()
+    shift, log_ratio = encoder.posterior(mean[:count], fold(few.target), Condition(few.task))
+    deviation = log_deviation[:count].exp()
+    prior_u = deviation.detach() * torch.randn_like(shift)
+    u = torch.cat([deviation * (shift + log_ratio.exp() * torch.randn_like(shift)), prior_u])
+
+    def twice(part: Tensor) -> Tensor:
+        return torch.cat([part[:count]] * 2)
 
     def with_draws(part: Tensor) -> Tensor:
-        return torch.cat([part, *[part[:count]] * 3])
+        return torch.cat([part, twice(part)])
 
+    drawn = encoder.latent(twice(mean), u, Condition(twice(batch.task)))
     source = with_draws(model.source_of(batch.stack))
     is_drawn = (torch.arange(len(source), device=source.device) >= size).view(-1, 1, 1, 1)
     noise = [torch.randn_like(source) * is_drawn for _ in range(model.architecture.steps - 1)]
     estimates = model.walk(source, with_draws(batch.task), torch.cat([mean, drawn]), noise)
 
     scale, target = batch.mask / batch.peak, batch.target / batch.peak
-    default, posterior, first, second = (unfold(estimates[-1]) * with_draws(scale)).split([size, count, count, count])
+    result = unfold(estimates[-1][:size])
+    default, (posterior, sample) = result * scale, (model.image(estimates[-1][size:], u) * twice(scale)).chunk(2)
     loss = losses.reconstruction(default, target, recipe.detail_weight)
     if early := estimates[:-1]:
         errors = (torch.stack(early)[:, :size] - fold(batch.target)).abs() * fold(scale)
         loss = loss + EARLY_STEP_WEIGHT * errors.mean()
 
+    # σ learns the size of each pixel's error, and a draw must move that pixel by its own u.
+    surprise = losses.laplace_surprise(result.detach() - batch.target, unfold(log_deviation))
+    astray = sample - default[:count].detach() - unfold(prior_u) * scale[:count]
     evidence = (posterior - target[:count]).abs().mean() + recipe.kl_weight * kl_divergence(shift, log_ratio).mean()
-    loss = loss + SAMPLE_WEIGHT * (evidence + losses.ranked_probability_score(first, second, target[:count]))
+    loss = loss + SPREAD_WEIGHT * (surprise * batch.mask).mean() + SAMPLE_WEIGHT * astray.abs().mean()
+    loss = loss + EVIDENCE_WEIGHT * evidence
 
     # The runtime crops to the brain, so blank margins must not change the answer.
     padded = model(functional.pad(few.stack, [CROP_PADDING] * 4), few.task)
@@ -72,7 +84,7 @@ def bridge_loss(model: ProbBBDM, batch: Batch, recipe: Recipe) -> Tensor:
         mean = encoder.mean(features, condition)
         shift, log_ratio = encoder.posterior(mean, target, condition)
         draw = shift + log_ratio.exp() * torch.randn_like(shift)
-        guide = encoder.latent(mean, encoder.prior(features, condition), draw, condition)
+        guide = encoder.latent(mean, encoder.prior(features, condition).exp() * draw, condition)
         divergence = kl_divergence(shift, log_ratio).mean()
     return (model.denoise(state, time, batch.task, guide) - target).abs().mean() + recipe.kl_weight * divergence
 

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,13 +22,14 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Five Newton-Schulz steps on a batch, with the coefficients of Jordan et al., Muon, 2024."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(torch.bfloat16 if uses_bfloat16(x.device) else x.dtype)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x.mT if tall else x
 
 
+@cache
 def uses_bfloat16(device: torch.device) -> bool:
     """Only where the hardware has it; emulation is slower than FP32."""
     if device.type == "cuda":

@@ -6,6 +6,9 @@ from typing import Any
 from ptrt.model.architecture import Architecture, Levels
 from ptrt.runtime.contrasts import ALL_TASKS, PAPER_TASKS
 
+FINE_TUNING_RATE = 0.15
+FINE_TUNING_DEGRADED = 0.3
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -23,6 +26,8 @@ class Recipe:
     middle_slices_only: bool = False
     full_augmentation: bool = True
     """Otherwise only flips and intensity jitter."""
+    degraded_share: float = 1.0
+    """Of the slices, those that may get another scanner's faults."""
     split: tuple[float, float] = (0.1, 0.0)
     """The shares of subjects held out for validation and for testing."""
     detail_weight: float = 0.2
@@ -38,6 +43,10 @@ class Recipe:
 
     def with_architecture(self, **changes: Any) -> "Recipe":
         return replace(self, architecture=replace(self.architecture, **changes))
+
+    def for_fine_tuning(self) -> "Recipe":
+        """Gentler steps, and mostly clean slices: a trained model has its robustness already."""
+        return replace(self, learning_rate=FINE_TUNING_RATE * self.learning_rate, degraded_share=FINE_TUNING_DEGRADED)
 
     def scaled(self, width: float) -> "Recipe":
         """The same recipe with every channel count multiplied, to the nearest 16."""
@@ -64,6 +73,7 @@ PRESETS = {
             _ALL_TASKS,
             encoder=Levels((64, 128, 128), down=(1, 1, 6), up=(1, 2)),
             denoiser=Levels((32, 64), down=(0, 0), up=(1,)),
+            latent_skip=True,
         )
     ),
     "base": Recipe(
@@ -72,6 +82,7 @@ PRESETS = {
             encoder=Levels((128, 256, 256, 384), down=(2, 2, 2, 4), up=(2, 2, 2)),
             denoiser=Levels((64, 128), down=(1, 1), up=(1,)),
             guide_width=64,
+            latent_skip=True,
         ),
         epochs=60,
     ),

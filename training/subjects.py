@@ -8,7 +8,7 @@ import numpy as np
 
 from ptrt.runtime.brain import find_brain
 from ptrt.runtime.contrasts import CONTRASTS
-from ptrt.runtime.datasets import Subject, find_subjects
+from ptrt.runtime.datasets import Subject, subject_groups
 from ptrt.runtime.errors import InputError
 from ptrt.runtime.geometry import axial_view, model_shape, resample_inside
 from ptrt.runtime.scans import read_real_scans
@@ -30,11 +30,10 @@ class Split:
 
 def split_subjects(root: Path, shares: tuple[float, float]) -> Split:
     """Follow train/ and val/ folders if both exist, else split by a hash of each subject's name."""
-    presplit = (root / "train").is_dir() and (root / "val").is_dir()
-    groups = [find_subjects(root / "train"), find_subjects(root / "val")] if presplit else [find_subjects(root)]
+    groups = subject_groups(root)
     complete = [[subject for subject in group if subject.scans.keys() >= set(CONTRASTS)] for group in groups]
     incomplete = [subject for group in groups for subject in group if not subject.scans.keys() >= set(CONTRASTS)]
-    if presplit:
+    if len(groups) == 2:
         split = Split(complete[0], complete[1], [], incomplete)
     else:
         ranked = sorted(complete[0], key=lambda subject: hashlib.sha256(subject.name.encode()).digest())
