@@ -55,6 +55,8 @@ def predict(model: nn.Module, shape: Architecture, case: Case, samples: int = 0)
             maps = [model(stack, task)]
             if samples:
                 noise = torch.randn(samples, chunk, shape.steps, *mask.shape[1:], device=device) * mask[z][:, None]
+                if shape.latent_skip:  # as the runtime's stratified draws are
+                    noise = (noise - noise.mean(0)) / noise.std(0).clamp(min=1e-6)
                 drawn = torch.stack([model(stack, task, draw) for draw in noise])
                 maps += [drawn.mean(0), drawn.std(0)]
         parts.append(torch.stack(maps)[:, :, 0])

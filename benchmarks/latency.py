@@ -43,6 +43,18 @@ def paper_slices(scan: Path | None, model: Path | None, source: str | None, thre
     return task, with_context(volume, volume > 0, network.context_slices, network.context_mm / prepared.slice_mm)
 
 
+def array_to_array(
+    scan: Path | None, model: Path | None, task: Task, *, threads: int, on_gpu: bool, engines: Path | None, rounds: int
+) -> dict[str, float]:
+    """The default path's median milliseconds in each stage, from a scan in memory to the result in memory."""
+    given, backend = read_source(scan or demo_brain()), "auto" if on_gpu else "cpu"
+    with Synthesizer(model, backend=backend, threads=threads, engines=engines) as synthesizer:
+        runs = [synthesizer.finish(synthesizer.prepare(given, **task._asdict())).timings for _ in range(1 + rounds)]
+    stages = {stage: [run[stage] for run in runs[1:]] for stage in ("prepare", "classify", "network", "restore")}
+    stages["total"] = [sum(times) for times in zip(*stages.values(), strict=True)]
+    return {stage: round(1000 * float(np.median(times)), 1) for stage, times in stages.items()}
+
+
 class _Race:
     """Starts contenders, times them in turn, and records why any could not run."""
 

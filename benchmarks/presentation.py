@@ -67,7 +67,9 @@ def table(results: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(line)) for line in cells]
     skipped = [f"not run: {name}: {reason}" for name, reason in results["skipped"].items()]
-    return "\n".join([title(results), "", *lines, "", *skipped, headline(results)])
+    stages = ", ".join(f"{stage} {time} ms" for stage, time in results.get("array_to_array_ms", {}).items())
+    whole = [f"ptrt, array to array: {stages}"] if stages else []
+    return "\n".join([title(results), "", *lines, "", *skipped, *whole, headline(results)])
 
 
 def chart(results: dict[str, Any]) -> bytes:

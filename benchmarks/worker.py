@@ -41,7 +41,8 @@ class Worker:
         first = max(0, middle - CPU_TUNING_SLICES // 2)
         self._trial = work.slices if work.on_gpu else work.slices.select(slice(first, first + CPU_TUNING_SLICES))
 
-        batches = self._contender.batches
+        count = len(work.slices.mask)
+        batches = list(dict.fromkeys(batch and min(batch, count) for batch in self._contender.batches))
         self.batch = batches[0] if len(batches) == 1 else min(batches, key=self._try_batch)
         gc.collect()
         with suppress(OSError):

@@ -69,6 +69,10 @@ def bench(
             engines=engines,
             say=options.note,
         )
+        if not slices:
+            results["array_to_array_ms"] = latency.array_to_array(
+                scan, model, task, threads=threads, on_gpu=on_gpu, engines=engines, rounds=rounds
+            )
     results |= {"random_weights": bool(random_weights), **presentation.environment(on_gpu)}
     print(presentation.table(results))
     write_json(json, results)
