@@ -21,12 +21,21 @@ from ptrt.runtime.bundle import Bundle
 from ptrt.runtime.slices import Slices
 
 CPU_TUNING_SLICES = 16
+ENOUGH_SECONDS = 5
 
 
 def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def repeated(action: Callable[[], object], most: int) -> list[float]:
+    """Fewer runs of what is slow, since noise matters less there."""
+    times = [seconds(action)]
+    while len(times) < most and sum(times) < ENOUGH_SECONDS:
+        times.append(seconds(action))
+    return times
 
 
 class Worker:
@@ -67,7 +76,7 @@ class Worker:
 
     def _try_batch(self, batch: int | None) -> float:
         with self._start(batch) as backend:
-            return min(seconds(lambda: self._run(backend, self._trial)) for _ in range(3))
+            return min(repeated(lambda: self._run(backend, self._trial), 5))
 
     def time_volume(self, repeats: int) -> list[float]:
         return [seconds(lambda: self._run(self.backend, self.work.slices)) for _ in range(repeats)]
@@ -91,7 +100,7 @@ class Worker:
         # A second compilation for this one figure would take minutes on a GPU.
         if not (self.work.on_gpu and "compile" in self.name):
             single = backend if self.batch in (None, 1) else self._start(1)
-            times = [seconds(lambda: self._run(single, self._one_slice)) for _ in range(9)]
+            times = repeated(lambda: self._run(single, self._one_slice), 9)
             facts["slice_ms"] = round(1000 * statistics.median(times), 2)
         return facts
 

@@ -20,7 +20,7 @@ from ptrt.export.draft import Draft
 from ptrt.export.exporter import backend_of_kind, check_bundle_output, probe_agreement
 from ptrt.runtime.agreement import REQUIRED_DB, compare
 from ptrt.runtime.backends import Backend, Settings, open_backend
-from ptrt.runtime.bundle import FP32, FUSED, INT8, QDQ, TENSOR_FILES, Bundle, Graph
+from ptrt.runtime.bundle import FORMAT_VERSION, FP32, FUSED, INT8, QDQ, TENSOR_FILES, Bundle, Graph
 from ptrt.runtime.errors import AccuracyError
 from ptrt.runtime.files import atomic_folder
 from ptrt.runtime.onnx_sessions import cpu_session
@@ -133,7 +133,7 @@ def _draft_without_int8(bundle: Bundle, staging: Path) -> Draft:
     for name in filter(is_float, bundle.manifest["files"]):
         shutil.copyfile(bundle.path(name), staging / name)
     graphs = {name: measured for name, measured in bundle.manifest["graphs"].items() if is_float(name)}
-    return Draft(staging, {**bundle.manifest, "graphs": graphs})
+    return Draft(staging, {**bundle.manifest, "format_version": FORMAT_VERSION, "graphs": graphs})
 
 
 def _apply_gate(

@@ -40,6 +40,8 @@ def pack_model(model: ProbBBDM, provenance: dict[str, Any], dtype: torch.dtype =
 def load_model(path: str, **changes: Any) -> tuple[ProbBBDM, dict[str, Any]]:
     """An FP32 model ready for inference, and its provenance. `changes` override fields of the architecture."""
     weights, facts = unpack(path)
+    if "architecture" not in facts:
+        raise ValueError(f"holds an optimiser's state; give the run's folder or its {CHECKPOINT}")
     with torch.random.fork_rng(devices=[]):
         model = ProbBBDM(Architecture.from_dict({**facts["architecture"], **changes}))
     model.load_state_dict(weights)

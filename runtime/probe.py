@@ -21,5 +21,5 @@ def read_probe(path: Path, task: Task, noisy: bool) -> tuple[Slices, np.ndarray]
 
 
 def probe_slices(stacks: np.ndarray) -> Slices:
-    context = stacks.shape[1]
-    return Slices(stacks.reshape(-1, *stacks.shape[2:]), stacks[:, context // 2] > 0, context, context, 1)
+    context, planes = stacks.shape[1], stacks.reshape(-1, *stacks.shape[2:])
+    return Slices(planes, planes != 0, stacks[:, context // 2] > 0, context, context, 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ptrt.runtime.backends import GPU_BACKENDS, Backend, Settings, open_backend
+from ptrt.runtime.backends import CPU_BACKENDS, GPU_BACKENDS, Backend, Settings, open_backend
 from ptrt.runtime.backends.driver import gpu_problem, load_driver
 from ptrt.runtime.bundle import FP32, INT8, QDQ, Bundle, Graph
 from ptrt.runtime.choices import BACKENDS, PRECISIONS
@@ -67,9 +67,11 @@ class Selector:
             try:
                 backend = self._backend(name, precision)
                 backend.prove(task, noisy)
+                if name in CPU_BACKENDS and self._precision is None and not self._bundle.has(Graph(task, INT8, noisy)):
+                    reasons.append("passed over INT8: the bundle has no such graph that passed `ptrt calibrate`")
                 return Choice(backend, tuple(reasons))
             except PtrtError as error:
-                if isinstance(error, BundleError) or len(candidates) == 1 or (name, precision) == candidates[-1]:
+                if isinstance(error, BundleError) or (name, precision) == candidates[-1]:
                     raise
                 reasons.append(f"passed over {name} {precision}: {error}")
         raise BackendUnavailable(
@@ -80,16 +82,13 @@ class Selector:
         names = [self._name]
         if self._name == "auto":
             problem = gpu_problem()
-            names = ["cpu"] if problem else [*GPU_BACKENDS, "cpu"]
+            names = [*CPU_BACKENDS] if problem else [*GPU_BACKENDS, *CPU_BACKENDS]
             if problem and load_driver():
                 reasons.append(f"passed over the GPU: {problem}")
         for name in names:
-            if self._precision is None and name in ("cpu", "onnx-cpu"):
+            if self._precision is None and name in CPU_BACKENDS:
                 if self._bundle.has(Graph(task, INT8, noisy)):
                     yield name, INT8
-                else:
-                    reasons.append("passed over INT8: the bundle has no such graph that passed `ptrt calibrate`")
-                yield name, FP32
             elif self._precision is None:
                 yield name, BACKENDS[name][0]
             elif self._precision in BACKENDS[name]:
@@ -98,3 +97,5 @@ class Selector:
                 )
                 if len(names) == 1 or not lacks_graph:
                     yield name, self._precision
+        if self._precision is None and self._name in ("auto", *CPU_BACKENDS):
+            yield "cpu" if self._name == "auto" else self._name, FP32

@@ -36,6 +36,8 @@ class Slices:
 
     planes: np.ndarray
     """[P, H, W] float32, zero outside the brain. H and W are multiples of SIDE_MULTIPLE."""
+    tissue: np.ndarray
+    """[P, H, W]: where the planes are not zero."""
     mask: np.ndarray
     """[N, H, W]: the brain."""
     context: int
@@ -52,13 +54,21 @@ class Slices:
 
     def planes_of(self, window: Window) -> np.ndarray:
         """Every plane that the window's slices need, as a view."""
-        last = (window.z.stop - 1) * self.slice_step + (self.context - 1) * self.context_step
-        return self.planes[window.z.start * self.slice_step : last + 1, window.y, window.x]
+        return self.planes[self._plane_range(window.z), window.y, window.x]
+
+    def footprint(self, z: slice) -> np.ndarray:
+        """[H, W]: where these slices or their neighbours have tissue. At the brain's ends, the neighbours' is most."""
+        step = max(1, self.context_step) if z.stop - z.start == 1 else 1
+        return np.asarray(self.tissue[self._plane_range(z)][::step].any(axis=0))
+
+    def _plane_range(self, z: slice) -> slice:
+        last = (z.stop - 1) * self.slice_step + (self.context - 1) * self.context_step
+        return slice(z.start * self.slice_step, last + 1)
 
     def select(self, chosen: slice | np.ndarray) -> "Slices":
         stacks = self.stacks[chosen]
         planes = np.array(stacks).reshape(-1, *stacks.shape[2:])
-        return Slices(planes, np.ascontiguousarray(self.mask[chosen]), self.context, self.context, 1)
+        return Slices(planes, planes != 0, np.ascontiguousarray(self.mask[chosen]), self.context, self.context, 1)
 
 
 def with_context(volume: np.ndarray, mask: np.ndarray, context: int, context_slices: float) -> Slices:
@@ -77,33 +87,32 @@ def drawn_with_context(
     draw(volume := padded[spare : spare + len(mask)])
     if whole_steps:
         padded[:spare], padded[spare + len(mask) :] = volume[0], volume[last]
-        return Slices(padded, mask, context, 1, step)
+        return Slices(padded, np.pad(mask, [(spare, spare), (0, 0), (0, 0)], "edge"), mask, context, 1, step)
     at = (np.arange(last + 1)[:, None] + np.arange(-reach, reach + 1) * context_slices).clip(0, last).ravel()
     planes = np.empty((len(at), *volume.shape[1:]), np.float32)
     for plane, position in zip(planes, at.tolist(), strict=True):
         below, share = int(position), position % 1
         plane[:] = volume[below] * (1 - share) + volume[min(below + 1, last)] * share
-    return Slices(planes, mask, context, context, 1)
+    return Slices(planes, planes != 0, mask, context, context, 1)
 
 
-def plan_windows(mask: np.ndarray, batch: int, stride: int | None, multiple: int = 1) -> list[Window]:
+def plan_windows(slices: Slices, batch: int, stride: int | None, multiple: int = 1) -> list[Window]:
     """Cover the brain with batches, skipping empty slices.
 
-    Each is cropped to its tissue, starting on the network's `stride` and with sides that are also multiples of
+    Each is cropped to its footprint, starting on the network's `stride` and with sides that are also multiples of
     `multiple`. With no stride, for networks that see the whole slice at once, nothing is cropped.
     """
-    tissue, windows = span([plane.any() for plane in mask]), []
+    occupied = [plane.any() for plane in slices.mask]
+    tissue, windows = span(occupied), []
     for start in range(tissue.start, tissue.stop, batch):
         z = slice(start, min(start + batch, tissue.stop))
-        footprint: Any = mask[z].any(axis=0)
-        if (rows := footprint.any(axis=1)).any():
-            windows.append(
-                Window(z, _aligned(rows, stride, multiple), _aligned(footprint.any(axis=0), stride, multiple))
-            )
+        if any(occupied[z]):
+            footprint = slices.footprint(z)
+            windows.append(Window(z, *(_aligned(footprint.any(axis=axis), stride, multiple) for axis in (1, 0))))
     return windows
 
 
-def _aligned(occupied: np.ndarray, stride: int | None, multiple: int) -> slice:
+def _aligned(occupied: Any, stride: int | None, multiple: int) -> slice:
     if stride is None:
         return slice(0, len(occupied))
     tissue, multiple = span(occupied), max(multiple, stride)

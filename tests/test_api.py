@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -135,3 +137,18 @@ def test_the_caller_outranks_the_name_and_the_image_checks_both():
 def test_threads_follow_slurm_s_grant(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     assert granted_threads() == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_a_used_synthesizer_works_in_a_forked_child():
+    context = multiprocessing.get_context("fork")
+    with Synthesizer(backend="cpu", threads=2) as synthesizer:
+        expected = synthesizer.run(SCANS[0], source="t1").image.get_fdata()
+
+        def again():
+            assert np.array_equal(synthesizer.run(SCANS[0], source="t1").image.get_fdata(), expected)
+
+        (child := context.Process(target=again)).start()
+        child.join(60)
+        child.kill()
+    assert child.exitcode == 0

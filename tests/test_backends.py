@@ -14,7 +14,7 @@ from ptrt.runtime.choices import BACKENDS
 from ptrt.runtime.contrasts import Task
 from ptrt.runtime.preparation import Prepared
 from ptrt.runtime.scans import read_scan
-from ptrt.runtime.slices import Draw
+from ptrt.runtime.slices import Draw, Window
 from ptrt.runtime.verification import verify
 
 TASK = Task("t1", "t2")
@@ -72,6 +72,14 @@ def test_agrees_with_pytorch_on_a_real_scan(backend, real_data, draw):
     with opened(("torch", "fp32")) as pytorch:
         expected = pytorch.run(slices, TASK, draw)
     assert agreement(expected, backend.run(slices, TASK, draw), slices) >= REQUIRED_DB[backend.precision]
+
+
+def test_cropping_spoils_no_slice_even_at_the_brain_s_ends(backend, reference, real_data):
+    slices = prepared(real_data / "val/BraTS2021_00000/BraTS2021_00000_t1.nii.gz")
+    ends = slices.select(np.r_[:8, -8:0, 70])
+    whole = reference.run_unproven(ends, TASK, windows=Window(*map(slice, (0, 0, 0), ends.mask.shape)).split(1))
+    errors = (backend.run(ends, TASK) - whole) / whole[ends.mask].max()
+    assert max(np.sqrt(np.mean(error[brain] ** 2)) for error, brain in zip(errors, ends.mask, strict=True)) < 0.02
 
 
 def test_verify_judges_a_back_end_on_its_own_crops(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from ptrt.runtime import BundleError
 from ptrt.runtime.agreement import compare
 from ptrt.runtime.backends import Settings
 from ptrt.runtime.backends.cpu import CpuBackend
+from ptrt.runtime.backends.driver import gpu_problem
 from ptrt.runtime.bundle import FUSED, PROBE, Bundle, Graph
 from ptrt.runtime.contrasts import Task
 from ptrt.runtime.fused.compiler import host_targets
@@ -167,7 +168,18 @@ def test_every_instruction_set_answers_the_bundled_probe_as_calibration_did(targ
         for draw in (None, PROBE_DRAW):
             slices, expected = read_probe(bundle.path(PROBE), TASK, draw is not None)
             found = compare(expected, backend.run_unproven(slices, TASK, draw), slices.mask).decibels
-            assert found == pytest.approx(bundle.measured(Graph(TASK, FUSED, draw is not None))["probe_db"], abs=0.5)
+            assert found == pytest.approx(bundle.measured(Graph(TASK, FUSED, draw is not None))["probe_db"], abs=0.051)
+
+
+@pytest.mark.skipif(not host_targets() or not gpu_problem(), reason="the kernels are not the default here")
+def test_a_broken_llvmlite_is_passed_over_aloud_or_refused(ptrt, tmp_path):
+    (tmp_path / "llvmlite.py").write_text("raise OSError('bad ELF header')")
+    phantom("t1", shape=(132, 156, 12), spacing=(1, 1, 9)).to_filename(tmp_path / "t1.nii")
+    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path)}}
+    assert "bad ELF header" in ptrt("synth", "t1.nii", "out.nii", "--backend", "cpu", status=2, **options).stderr
+    done = ptrt("synth", "t1.nii", "out.nii", **options)
+    assert "passed over cpu int8" in done.stderr
+    assert "onnx-cpu, int8" in done.stdout
 
 
 def test_without_vnni_the_cpu_back_end_runs_onnx_runtime_s_graph():

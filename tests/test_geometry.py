@@ -74,7 +74,9 @@ def test_windows_cover_each_brain_voxel_once(coarse, batch, multiple, offset):
     mask = np.zeros((9, 96, 96), bool)
     mask[:, offset::24, offset::32] = coarse
     covered = np.zeros(mask.shape, int)
-    for window in plan_windows(mask, batch, 8, multiple):
+    slices = with_context(mask.astype(np.float32), mask, 3, 2)
+    for window in plan_windows(slices, batch, 8, multiple):
+        assert slices.stacks[window.z, :, window.y, window.x].sum() == slices.stacks[window.z].sum()
         covered[window] += 1
         assert covered[window].shape == window.shape
         assert mask[window].any()

@@ -93,7 +93,7 @@ def test_it_answers_the_probe_quietly(library, capsys, precision, noisy, require
 
 
 def test_each_bucket_has_one_session_and_one_thread_calls_them_all(library):
-    other = random_slices(SLICES.context, 10, seed=1)
+    other = random_slices(SLICES.context, 10, seed=1, spacing=0.4)
     with library.open() as backend, ThreadPoolExecutor(1) as pool:
         assert_mixed(backend.run_unproven(SLICES, TASK), SLICES)
         assert_mixed(pool.submit(backend.run_unproven, other, TASK).result(), other)

@@ -8,7 +8,7 @@ import pytest
 from phantoms import phantom
 
 from ptrt.runtime import Synthesizer
-from ptrt.runtime.bundle import Bundle
+from ptrt.runtime.bundle import FORMAT_VERSION, Bundle
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("released").iterdir()), ids=lambda path: path.name)
@@ -32,7 +32,9 @@ def test_a_bundle_can_be_calibrated_again(released, phantom_cohort, ptrt):
     pytest.importorskip("torch")
     before = Bundle(released / "bundle").manifest["graphs"]
     ptrt("calibrate", released / "bundle", phantom_cohort, "--threads", 1)
-    assert Bundle(released / "bundle").manifest["graphs"].keys() >= {*before, "t1-t2.fused", "t1-t2.fused.noisy"}
+    after = Bundle(released / "bundle").manifest
+    assert after["format_version"] == FORMAT_VERSION
+    assert after["graphs"].keys() >= {*before, "t1-t2.fused", "t1-t2.fused.noisy"}
 
 
 def test_a_run_resumes(released, phantom_cohort, ptrt):

@@ -53,12 +53,12 @@ def test_the_largest_slices_fit_the_buffers(batch, spacing):
         assert backend.shapes()[-1] == (batch, MAX_SIDE, MAX_SIDE)
 
 
-@pytest.mark.parametrize(("count", "last"), [(9, 1), (10, 4)])
-def test_a_short_batch_is_padded_unless_it_is_one_slice(count, last):
-    slices = random_slices(CONTEXT, count)
+@pytest.mark.parametrize(("count", "narrowest", "last"), [(9, 96, 1), (10, 64, 4)])
+def test_a_short_batch_is_padded_unless_it_is_one_slice(count, narrowest, last):
+    slices = random_slices(CONTEXT, count, spacing=0.4)
     with Mixing() as backend:
         assert_mixed(backend.run_unproven(slices, TASK), slices)
-        assert backend.shapes() == sorted([(4, 64, 64), (4, 96, 128), (last, 96, 128)])
+        assert backend.shapes() == sorted([(4, 64, narrowest), (4, 96, 128), (last, 96, 128)])
 
 
 def test_a_second_scan_reuses_every_buffer_and_graph_and_sees_nothing_of_the_first():

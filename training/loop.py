@@ -60,7 +60,7 @@ def train(
 
     torch.manual_seed(seed)
     model = ProbBBDM(recipe.architecture)
-    origin = warm_start(model, start_from) if start_from else facts.get("started_from")
+    origin = warm_start(model, start_from, say) if start_from else facts.get("started_from")
 
     split = split_subjects(data, recipe.split)
     names = {part: [subject.name for subject in subjects] for part, subjects in vars(split).items()}

@@ -1,5 +1,6 @@
 """Starting a run from a trained model's weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ptrt.runtime.errors import InputError
 SAMPLING_LAYERS = ("encoder.spread", "encoder.project", "encoder.posterior")
 
 
-def warm_start(model: ProbBBDM, source: Path) -> dict[str, Any]:
+def warm_start(model: ProbBBDM, source: Path, say: Callable[[str], None]) -> dict[str, Any]:
     """Copy the weights of a run, checkpoint or bundle into `model`, and return their provenance."""
     trained, provenance = load_weights(source)
     theirs, ours = trained.architecture, model.architecture
@@ -21,6 +22,7 @@ def warm_start(model: ProbBBDM, source: Path) -> dict[str, Any]:
     if _shapes(weights) != _shapes(model.state_dict()):
         raise InputError(f"{source}: is a network of another shape; give the --preset and --width that trained it")
     if theirs.latent_skip != ours.latent_skip:  # these learn sooner from scratch than from another meaning
+        say(f"{source} is from ptrt 0.1, so the deviation of --samples is learnt anew, which takes about 3,000 steps")
         weights = {name: part for name, part in weights.items() if not name.startswith(SAMPLING_LAYERS)}
     model.load_state_dict(weights, strict=False)
     return provenance

@@ -8,6 +8,7 @@ from ptrt.runtime.choices import BACKENDS
 from ptrt.runtime.errors import BackendUnavailable
 
 GPU_BACKENDS = ("tensorrt", "torch-cuda", "onnx-cuda")
+CPU_BACKENDS = ("cpu", "onnx-cpu")
 _CLASSES = {
     "tensorrt": ("tensorrt", "TensorRTBackend"),
     "torch-cuda": ("torch_cuda", "TorchCudaBackend"),

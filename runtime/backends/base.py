@@ -1,6 +1,7 @@
 """The contract that every back end keeps: prepared slices in, synthetic slices out."""
 
 import math
+import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -57,6 +58,7 @@ class Backend(ABC):
         self._probe_db: dict[Graph, float] = {}
         self._turn = threading.RLock()
         self._workers: ThreadPoolExecutor | None = None
+        self._workers_pid = 0
         self._closed = False
         self._spare: deque[np.ndarray] = deque(maxlen=2)
 
@@ -73,7 +75,7 @@ class Backend(ABC):
 
     def _crops(self, slices: Slices, slices_each: int) -> list[Window]:
         stride = self.network.stride if self.network.croppable else None
-        return plan_windows(slices.mask, slices_each, stride, self.side_multiple)
+        return plan_windows(slices, slices_each, stride, self.side_multiple)
 
     def prove(self, task: Task, noisy: bool = False) -> float:
         """Answer the bundle's probe, once per graph. Returns the agreement in dB, or raises AccuracyError."""
@@ -144,7 +146,8 @@ class Backend(ABC):
         """Returns or raises only when no job is still running."""
         if len(jobs) == 1:
             return work(jobs[0])
-        self._workers = self._workers or ThreadPoolExecutor(threads, thread_name_prefix="ptrt")
+        if self._workers is None or self._workers_pid != os.getpid():  # a forked child inherits no threads
+            self._workers, self._workers_pid = ThreadPoolExecutor(threads, thread_name_prefix="ptrt"), os.getpid()
         futures = [self._workers.submit(work, job) for job in jobs]
         try:
             for future in futures:

@@ -23,7 +23,9 @@ class CpuBackend(OnnxCpuBackend):
 
     def __init__(self, bundle: Bundle, settings: Settings, target: Target | None = None) -> None:
         super().__init__(bundle, settings)
-        self.target = target or (next(iter(host_targets()), PORTABLE) if self.precision in (INT8, FUSED) else PORTABLE)
+        has_fused = any(bundle.has(Graph(task, FUSED, noisy)) for task in self.network.tasks for noisy in (False, True))
+        wanted = has_fused and self.precision in (INT8, FUSED)
+        self.target = target or next(iter(host_targets() if wanted else ()), PORTABLE)
         self._programs: dict[Graph, Program] = {}
         self._of_thread = threading.local()
 
@@ -52,7 +54,7 @@ class CpuBackend(OnnxCpuBackend):
 
     def _wanted(self, slices: Slices, window: Window) -> np.ndarray | bool:
         """Only pixels near these are computed."""
-        return slices.mask[window][0]
+        return slices.footprint(window.z)[window.y, window.x]
 
     def _workspace(self, program: Program) -> Workspace:
         """A thread keeps only its last, so that memory does not grow with the tasks run."""

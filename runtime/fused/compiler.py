@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import platform
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,18 +17,33 @@ from ptrt.runtime.fused.layout import AVX2, AVX512, Target
 
 Run = Callable[[int, int, int, int], None]
 
+OLDEST_LLVM = 20
+
 _loading = threading.Lock()
 
 
 @cache
 def host_targets() -> tuple[Target, ...]:
-    """The fast ones that this processor has, best first."""
-    if find_spec("llvmlite") is None:
+    """The fast ones that this processor has, best first. Where pip brings no llvmlite, there are none."""
+    if find_spec("llvmlite") is None or platform.machine() not in ("x86_64", "AMD64"):
         return ()
-    from llvmlite import binding
-
-    features = binding.get_host_cpu_features()
+    features = _llvm().get_host_cpu_features()
     return tuple(target for target in (AVX512, AVX2) if all(map(features.get, target.features)))
+
+
+def _llvm() -> Any:
+    try:
+        from llvmlite import binding
+
+        if binding.llvm_version_info[0] < OLDEST_LLVM:
+            raise ImportError("it is too old")
+        binding.check_jit_execution()
+    except (ImportError, OSError) as error:
+        raise BackendUnavailable(
+            f"cpu cannot use llvmlite ({' '.join(str(error).split())}); run `pip install -U llvmlite`, "
+            "or use --backend onnx-cpu"
+        ) from error
+    return binding
 
 
 def compiled(target: Target) -> Run:
@@ -38,12 +54,7 @@ def compiled(target: Target) -> Run:
 
 @cache
 def _load(target: Target) -> tuple[Run, Any]:
-    from llvmlite import binding
-
-    try:
-        binding.check_jit_execution()
-    except OSError as error:
-        raise BackendUnavailable(f"cpu may not run its kernels here ({error}); use --backend onnx-cpu") from error
+    binding = _llvm()
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = ",".join(f"+{feature}" for feature in target.features)

@@ -19,10 +19,8 @@ def _element(kind: ir.Type) -> ir.Type:
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Any], "Value"]:
     def apply(self: "Value", other: Any) -> "Value":
-        builder, operands = self.code.builder, (self.raw, self.like(other).raw)
-        if self.is_float:  # `contract` lets a product and a sum become one instruction
-            return Value(self.code, getattr(builder, on_floats)(*operands, flags=("contract",)))
-        return Value(self.code, getattr(builder, on_integers)(*operands))
+        instruction = getattr(self.code.builder, on_floats if self.is_float else on_integers)
+        return Value(self.code, instruction(self.raw, self.like(other).raw))
 
     return apply
 

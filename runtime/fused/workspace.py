@@ -17,6 +17,7 @@ class Workspace:
         sizes |= dict.fromkeys(["mask", "scratch"], MAX_SIDE**2)
         sizes |= {f"pixels {level}": 8 + MAX_SIDE**2 for level in range(program.levels)}
         self._buffers = {name: aligned_bytes(size) for name, size in sizes.items()}
+        self._maps: list[np.ndarray] = []
         starts: dict[Map | str, int] = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
         starts |= self._place_maps()
 
@@ -50,8 +51,8 @@ class Workspace:
     def _allocate(self, made: Map) -> int:
         before = -(-(MAX_PITCH + 1) * made.pixel_bytes // CACHE_LINE) * CACHE_LINE
         rows = (MAX_SIDE >> (made.level + 1)) + 2
-        self._buffers[f"map {made.name}"] = memory = aligned_bytes(before + rows * MAX_PITCH * made.pixel_bytes)
-        return memory.ctypes.data + before
+        self._maps.append(aligned_bytes(before + rows * MAX_PITCH * made.pixel_bytes))
+        return self._maps[-1].ctypes.data + before
 
     def plane(self, name: str, height: int, width: int) -> np.ndarray:
         """An input to fill before `run`: `stack` or `noise` as [planes, height, width], or `mask`."""
