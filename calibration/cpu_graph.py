@@ -10,6 +10,7 @@ from onnx import NodeProto, helper
 from ptrt.calibration.observation import Range
 from ptrt.calibration.topology import CONVOLUTIONS, Topology, attribute
 from ptrt.calibration.weights import Rounded
+from ptrt.runtime.fused.layout import upsampling_rows
 
 PLAIN, LAST, BYTES = "plain", "last", "bytes"  # float NCHW, float NHWC and uint8 NHWC
 TO_LAST, TO_PLAIN = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -140,7 +141,7 @@ class _Builder:
     def upsampling(self, node: NodeProto) -> str:
         """A 2 x 2 transposed convolution. Even and odd rows, side by side, are already in the result's order."""
         image, filters = self.get(node.input[0], BYTES), self.weights[node.input[1]].values
-        rows = [filters[:, :, row].transpose(2, 0, 1).reshape(-1, filters.shape[1], 1, 1) for row in (0, 1)]
+        rows = upsampling_rows(filters)
         joined = self.emit("Concat", *(self.integer_convolution(node, image, row, copies=2) for row in rows), axis=2)
         doubled = self.emit("Mul", self.emit("Shape", image, end=3), [1, 2, 2])
         return self.emit("Reshape", joined, self.emit("Concat", doubled, [len(filters)], axis=0))

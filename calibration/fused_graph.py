@@ -37,10 +37,7 @@ class _Builder:
         self.blank = blank_values(graph)
         self.made: set[str] = set()
         self.bytes: set[str] = set()
-        self.planes = {
-            value.name: [(value.name, plane) for plane in range(value.type.tensor_type.shape.dim[1].dim_value)]
-            for value in graph.template.graph.input
-        }
+        self.planes = {name: [(name, plane) for plane in range(count)] for name, count in graph.input_planes.items()}
         self.scaled: dict[str, tuple[str, float]] = {}
         """Products with a constant, which the sum that reads them performs."""
 

@@ -38,8 +38,7 @@ def _tensors(graph: Topology, feeds: Feeds, threads: int) -> Iterator[dict[str, 
 
 def blank_values(graph: Topology) -> dict[str, np.ndarray]:
     """Each tensor's channels in the middle of an empty slice."""
-    inputs = {value.name: value.type.tensor_type.shape.dim[1].dim_value for value in graph.template.graph.input}
-    feed = {name: np.zeros((1, planes, BLANK_SIDE, BLANK_SIDE), np.float32) for name, planes in inputs.items()}
+    feed = {name: np.zeros((1, planes, BLANK_SIDE, BLANK_SIDE), "f4") for name, planes in graph.input_planes.items()}
     blank = {}
     for name, tensor in next(_tensors(graph, [feed], 1)).items():
         middle = slice(tensor.shape[-1] // 2 - 2, tensor.shape[-1] // 2 + 2)  # upsampling leaves a repeating pattern

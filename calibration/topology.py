@@ -32,6 +32,10 @@ class Topology:
             node.input[2:] = [f"{node.output[0]}.bias"]
             self.constants[node.input[2]] = bias
 
+    @property
+    def input_planes(self) -> dict[str, int]:
+        return {value.name: value.type.tensor_type.shape.dim[1].dim_value for value in self.template.graph.input}
+
     def filters(self, node: NodeProto) -> np.ndarray:
         """The layer's weights as [outputs, inputs, height, width]."""
         weight = self.constants[node.input[1]]

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ptrt.cli.options import Source, Target, Threads, value_of
-from ptrt.runtime.bundle import BUNDLED
 from ptrt.runtime.contrasts import DEFAULT_TARGET, Task
 from ptrt.runtime.errors import InputError, require
 from ptrt.runtime.threads import granted_threads
@@ -35,6 +34,7 @@ def train(
 ) -> None:
     """Train a model on paired T1, T2 and FLAIR scans. With --from, it learns that one task."""
     require("torch", "train", "training").set_num_threads(threads or granted_threads())
+    from ptrt.runtime.bundle import BUNDLED
     from ptrt.training import loop
     from ptrt.training.presets import PRESETS
 

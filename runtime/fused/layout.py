@@ -57,3 +57,8 @@ CALL = np.dtype([*((name, "i8") for name in (*_ADDRESSES, *_COUNTS)), ("a", "f4"
 
 `pixels` points to a level's list: the count of pixels near the brain as int64, then int32 indices, those first.
 """
+
+
+def upsampling_rows(filters: np.ndarray) -> list[np.ndarray]:
+    """A 2 x 2 transposed convolution as a 1 x 1 one for each row of its blocks, whose outputs are two pixels."""
+    return [filters[:, :, row].transpose(2, 0, 1).reshape(-1, filters.shape[1], 1, 1) for row in (0, 1)]

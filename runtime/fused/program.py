@@ -9,7 +9,7 @@ import numpy as np
 
 from ptrt.runtime.bundle import TENSOR_FILES, Bundle, Graph
 from ptrt.runtime.errors import BundleError
-from ptrt.runtime.fused.layout import DEPTH, FOLDED, MARGINS, Kernel, Target
+from ptrt.runtime.fused.layout import DEPTH, FOLDED, MARGINS, Kernel, Target, upsampling_rows
 
 POINTWISE = {"mix": Kernel.MIX, "product": Kernel.PRODUCT, "clip": Kernel.CLIP, "exp": Kernel.EXP}
 CACHE_LINE = 64
@@ -93,10 +93,8 @@ class Program:
             self._array(settings[n], "<f4").reshape(channels) for n in ("scales", "biases", "blank")
         )
 
-        # An upsampling layer is a 1 x 1 convolution for each row of its 2 x 2 blocks.
-        rows = [filters[:, :, row].transpose(2, 0, 1).reshape(-1, inputs, 1, 1) for row in range(2 * upsample)]
         scales, biases = (np.tile(values, 1 + upsample) for values in (scales, biases))
-        for row, part in enumerate(rows or [filters]):
+        for row, part in enumerate(upsampling_rows(filters) if upsample else [filters]):
             shifted = (
                 biases - source.zero * part.sum(axis=(1, 2, 3), dtype=np.int32) * scales if source.zero else biases
             )
