@@ -6,7 +6,7 @@ import numpy as np
 
 from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, markdown, mean, numbers, paired_tests
 from ptrt.benchmarks.variants import FULL
-from ptrt.runtime.contrasts import PAPER_TASKS
+from ptrt.runtime.core.tasks import PAPER_TASKS
 
 TESTED = ("mid_ssim", "mid_psnr", "brain_ssim", "brain_psnr")
 AVERAGED = {"brain_ssim": ".1f", "brain_psnr": ".2f", "detail": ".2f", "z_gap_ssim": "+.3f"}

@@ -18,10 +18,10 @@ from ptrt.benchmarks.held_out import SAMPLES, load_cases, predict, score
 from ptrt.benchmarks.paired_results import by_score, save_results
 from ptrt.benchmarks.variants import Variant, train_variant, variants_of
 from ptrt.evaluation.metrics import Scores
-from ptrt.runtime.contrasts import PAPER_TASKS
-from ptrt.runtime.errors import Refusal
-from ptrt.runtime.files import check_output, write_bytes
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import Refusal
+from ptrt.runtime.core.files import check_output, write_bytes
+from ptrt.runtime.core.tasks import PAPER_TASKS
+from ptrt.runtime.core.threads import granted_threads
 from ptrt.training.loop import choose_device
 from ptrt.training.pool import Pool
 from ptrt.training.presets import PRESETS

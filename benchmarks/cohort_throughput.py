@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from ptrt.runtime import PtrtError, Synthesizer
+from ptrt.runtime.catalogue.subjects import find_subjects
 from ptrt.runtime.cohort import Cohort
 from ptrt.runtime.cohort.records import stamp
 from ptrt.runtime.cohort.worker import thumbnail
-from ptrt.runtime.contrasts import CONTRASTS, DEFAULT_TARGET, scan_suffix
-from ptrt.runtime.datasets import find_subjects
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.files import write_json
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.files import write_json
+from ptrt.runtime.core.tasks import CONTRASTS, DEFAULT_TARGET
+from ptrt.runtime.formats.names import scan_suffix
 
 STAGES = {
     "reading": ("read", "prepare", "classify"),

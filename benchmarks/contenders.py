@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ptrt.benchmarks import peers
-from ptrt.runtime.backends import Backend, Settings, open_backend
-from ptrt.runtime.backends.cpu import CpuBackend
-from ptrt.runtime.bundle import FP16, Bundle, Graph
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.selection import Selector
-from ptrt.runtime.slices import Slices, Window
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.cpu.backend import CpuBackend
+from ptrt.runtime.backends.registry import open_backend
+from ptrt.runtime.backends.selection import Selector
+from ptrt.runtime.bundle.graphs import FP16, Graph
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.imaging.slices import Slices, Window
 
 OURS, REFERENCE, CROPPED = "ptrt", "torch-eager", "-cropped"
 SAME_CROP = "ptrt-whole-crop"

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from ptrt.runtime.errors import InputError, install_hint
+from ptrt.runtime.core.errors import InputError, install_hint
 
 
 def demo_brain() -> Path:

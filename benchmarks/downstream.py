@@ -17,11 +17,12 @@ from ptrt.evaluation.labels import label_scores
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import summarise
 from ptrt.runtime import Synthesizer
-from ptrt.runtime.contrasts import CONTRASTS, LABELS, PAPER_TASKS, Task
-from ptrt.runtime.datasets import Subject, find_subjects
-from ptrt.runtime.errors import InputError, Refusal
-from ptrt.runtime.files import check_output, write_bytes
-from ptrt.runtime.scans import read_scan
+from ptrt.runtime.catalogue.subjects import Subject, find_subjects
+from ptrt.runtime.core.errors import InputError, Refusal
+from ptrt.runtime.core.files import check_output, write_bytes
+from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS, Task
+from ptrt.runtime.formats.names import LABELS
+from ptrt.runtime.formats.volumes import read_scan
 from ptrt.training.loop import choose_device
 
 SEGMENTER = "segmenter.safetensors"

@@ -9,14 +9,15 @@ from torch import nn
 from ptrt.evaluation.metrics import FRAME, Scores, image_scores
 from ptrt.evaluation.uncertainty import error_ranking
 from ptrt.model.architecture import Architecture
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.bundle import Network
-from ptrt.runtime.contrasts import CONTRASTS, PAPER_TASKS, Task
-from ptrt.runtime.datasets import Subject
-from ptrt.runtime.geometry import axial_view
-from ptrt.runtime.intensity import OUTPUT_FLOOR
-from ptrt.runtime.preparation import Prepared
-from ptrt.runtime.scans import Scan, read_scan
+from ptrt.runtime.catalogue.subjects import Subject
+from ptrt.runtime.core.network import Network
+from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS, Task
+from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.grid import Grid
+from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
+from ptrt.runtime.imaging.scan import Scan
 from ptrt.training.optimiser import uses_bfloat16
 
 SAMPLES = 8
@@ -28,7 +29,7 @@ class Case:
     task: Task
     source: Scan
     real: Scan
-    prepared: Prepared
+    prepared: Grid
 
 
 def load_cases(subject: Subject, shape: Architecture) -> list[Case]:
@@ -36,7 +37,7 @@ def load_cases(subject: Subject, shape: Architecture) -> list[Case]:
     scans = {contrast: read_scan(subject.scans[contrast]) for contrast in CONTRASTS}
     network = Network(PAPER_TASKS, shape.steps, shape.stride, shape.context_slices, shape.context_mm, croppable=True)
     pairs = [(task, scans[task.source], scans[task.target]) for task in PAPER_TASKS]
-    return [Case(*pair, Prepared(pair[1], find_brain(pair[1]), network, FRAME)) for pair in pairs]
+    return [Case(*pair, Grid(pair[1], find_brain(pair[1]), network, FRAME)) for pair in pairs]
 
 
 @torch.no_grad()

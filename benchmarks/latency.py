@@ -14,16 +14,17 @@ import numpy as np
 from ptrt.benchmarks import peers, worker
 from ptrt.benchmarks.contenders import CROPPED, OURS, REFERENCE, SAME_CROP, Workload, contenders
 from ptrt.benchmarks.demo import demo_brain
-from ptrt.runtime.agreement import compare
-from ptrt.runtime.backends import Settings, open_backend
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.bundle import Bundle
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.errors import InputError, PtrtError
-from ptrt.runtime.geometry import axial_view
-from ptrt.runtime.preparation import WHOLE_SLICE_SIDE, Prepared
-from ptrt.runtime.slices import Slices, with_context
-from ptrt.runtime.sources import read_source
+from ptrt.runtime.backends.base import Settings
+from ptrt.runtime.backends.registry import open_backend
+from ptrt.runtime.bundle.agreement import compare
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.errors import InputError, PtrtError
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.formats.sources import read_source
+from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.grid import WHOLE_SLICE_SIDE, Grid
+from ptrt.runtime.imaging.slices import Slices, with_context
 from ptrt.runtime.synthesizer import Synthesizer
 
 GPU_REPEATS = 10
@@ -36,7 +37,7 @@ def paper_slices(scan: Path | None, model: Path | None, source: str | None, thre
     with Synthesizer(model, threads=threads) as synthesizer:
         task, network = synthesizer.prepare(given, source=source if scan else "t1").task, synthesizer.bundle.network
     brain = find_brain(given.scan, threads=threads)
-    prepared = Prepared(given.scan, brain, network, WHOLE_SLICE_SIDE)
+    prepared = Grid(given.scan, brain, network, WHOLE_SLICE_SIDE)
     outside = np.array([brain.box[0].start, len(axial_view(given.scan.voxels, given.scan.affine)) - brain.box[0].stop])
     empty = (outside * brain.spacing[0] / prepared.slice_mm).round().astype(int)
     volume = np.pad(prepared.slices.stacks[:, network.context_slices // 2], [empty, (0, 0), (0, 0)])

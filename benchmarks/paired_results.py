@@ -10,7 +10,7 @@ import numpy as np
 
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import complete_cases, friedman, summarise, wilcoxon_holm
-from ptrt.runtime.files import write_bytes
+from ptrt.runtime.core.files import write_bytes
 
 Column = list[float | None]
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from ptrt.runtime.backends.base import Backend, Settings, clear_around
 from ptrt.runtime.backends.reference import load_torch_model
-from ptrt.runtime.bundle import FP16, FP32, Bundle, Graph
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.errors import BackendUnavailable, require
-from ptrt.runtime.onnx_sessions import onnxruntime, session_options
-from ptrt.runtime.slices import Draw, Slices, Window
+from ptrt.runtime.bundle.graphs import FP16, FP32, Graph
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.errors import BackendUnavailable, require
+from ptrt.runtime.core.onnx_sessions import onnxruntime, session_options
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.imaging.slices import Draw, Slices, Window
 
 
 def whole_slices(slices: Slices, batch: int) -> list[Window]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ptrt.benchmarks.contenders import OURS
-from ptrt.runtime.backends.cuda import Gpu
+from ptrt.runtime.backends.cuda.gpu import Gpu
 
 LIBRARIES = ("ptrt", "numpy", "torch", "triton", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt")
 COLUMNS = {

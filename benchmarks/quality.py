@@ -11,10 +11,10 @@ import numpy as np
 from ptrt.evaluation.metrics import image_scores
 from ptrt.evaluation.uncertainty import error_ranking
 from ptrt.runtime import Synthesizer
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.datasets import Subject, find_subjects
-from ptrt.runtime.geometry import axial_view
-from ptrt.runtime.scans import read_real_scans
+from ptrt.runtime.catalogue.subjects import Subject, find_subjects
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.formats.volumes import read_real_scans
+from ptrt.runtime.imaging.geometry import axial_view
 
 
 def subject_scores(synthesizer: Synthesizer, subject: Subject, task: Task, samples: int | None) -> dict[str, float]:

@@ -17,14 +17,16 @@ from ptrt.model import checkpoint
 from ptrt.model.architecture import Levels
 from ptrt.model.layers import Condition, Layer, PlainUNet, fold
 from ptrt.model.prob_bbdm import FOLDED
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.contrasts import CONTRASTS, LABELS
-from ptrt.runtime.datasets import Subject
-from ptrt.runtime.errors import BundleError, InputError
-from ptrt.runtime.geometry import axial_spacing, axial_view, bounding_box, model_shape
-from ptrt.runtime.intensity import standardise
-from ptrt.runtime.scans import Scan, read_scan, same_grid
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.catalogue.subjects import Subject
+from ptrt.runtime.core.errors import BundleError, InputError
+from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.core.threads import granted_threads
+from ptrt.runtime.formats.names import LABELS
+from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.geometry import axial_spacing, axial_view, bounding_box, model_shape
+from ptrt.runtime.imaging.intensity import standardise
+from ptrt.runtime.imaging.scan import Scan, same_grid
 from ptrt.training.budget import Budget, spend
 from ptrt.training.optimiser import Optimiser
 from ptrt.training.presets import PRESETS

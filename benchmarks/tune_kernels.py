@@ -12,8 +12,8 @@ from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench_cudagraph
 
 from ptrt.model.layers import Condition, Layer
-from ptrt.runtime.backends.triton_conv import FusedLayer, Tiling, choose_tiling
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.backends.cuda.triton_conv import FusedLayer, Tiling, choose_tiling
+from ptrt.runtime.core.threads import granted_threads
 
 Shape = tuple[int, int, str, int]  # inputs, outputs, kind, and how many times the slice has been halved
 SHAPES: list[Shape] = [

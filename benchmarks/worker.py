@@ -14,11 +14,11 @@ import numpy as np
 
 from ptrt.benchmarks import peers
 from ptrt.benchmarks.contenders import CROPPED, OURS, Workload, contenders
-from ptrt.runtime.backends import Backend, Settings
-from ptrt.runtime.backends.cuda import Gpu
-from ptrt.runtime.backends.replay import ReplayBackend
-from ptrt.runtime.bundle import Bundle
-from ptrt.runtime.slices import Slices
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.cuda.gpu import Gpu
+from ptrt.runtime.backends.cuda.replay import ReplayBackend
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.imaging.slices import Slices
 
 CPU_TUNING_SLICES = 16
 ENOUGH_SECONDS = 5

@@ -18,13 +18,15 @@ from ptrt.calibration.topology import Topology
 from ptrt.calibration.weights import Rounded, equalise, round_filters
 from ptrt.export.draft import Draft
 from ptrt.export.exporter import backend_of_kind, check_bundle_output, probe_agreement
-from ptrt.runtime.agreement import REQUIRED_DB, compare
-from ptrt.runtime.backends import Backend, Settings, open_backend
-from ptrt.runtime.bundle import FORMAT_VERSION, FP32, FUSED, INT8, QDQ, TENSOR_FILES, Bundle, Graph
-from ptrt.runtime.errors import AccuracyError
-from ptrt.runtime.files import atomic_folder
-from ptrt.runtime.onnx_sessions import cpu_session
-from ptrt.runtime.slices import Draw
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.registry import open_backend
+from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
+from ptrt.runtime.bundle.graphs import FP32, FUSED, INT8, QDQ, TENSOR_FILES, Graph
+from ptrt.runtime.bundle.manifest import FORMAT_VERSION, Bundle
+from ptrt.runtime.core.errors import AccuracyError
+from ptrt.runtime.core.files import atomic_folder
+from ptrt.runtime.core.onnx_sessions import cpu_session
+from ptrt.runtime.imaging.slices import Draw
 
 BUILDERS = {INT8: cpu_graph, QDQ: qdq_graph}
 EIGHT_BIT = {*BUILDERS, FUSED}

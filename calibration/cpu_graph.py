@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 from ptrt.calibration.observation import Range
 from ptrt.calibration.topology import CONVOLUTIONS, Topology, attribute
 from ptrt.calibration.weights import Rounded
-from ptrt.runtime.fused.layout import upsampling_rows
+from ptrt.runtime.backends.cpu.layout import upsampling_rows
 
 PLAIN, LAST, BYTES = "plain", "last", "bytes"  # float NCHW, float NHWC and uint8 NHWC
 TO_LAST, TO_PLAIN = (0, 2, 3, 1), (0, 3, 1, 2)

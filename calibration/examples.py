@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.bundle import Network
-from ptrt.runtime.datasets import Subject, subject_groups
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import axial_view
-from ptrt.runtime.preparation import Prepared
-from ptrt.runtime.scans import read_real_scans
-from ptrt.runtime.slices import Slices
+from ptrt.runtime.catalogue.subjects import Subject, subject_groups
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.network import Network
+from ptrt.runtime.formats.volumes import read_real_scans
+from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.grid import Grid
+from ptrt.runtime.imaging.slices import Slices
 
 CALIBRATION_SUBJECTS, CALIBRATION_SLICES = 16, 32
 GATE_SUBJECTS, GATE_SLICES_EACH = 8, 8
@@ -61,7 +61,7 @@ def _examples(subject: Subject, contrasts: list[str], network: Network, count: i
     examples = {}
     for contrast, scan in scans.items():
         brain = find_brain(scan)
-        prepared = Prepared(scan, brain, network)
+        prepared = Grid(scan, brain, network)
         tissue = prepared.slices.mask.sum(axis=(1, 2)).cumsum()
         chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
         real = {

@@ -8,7 +8,7 @@ from onnx import NodeProto
 from ptrt.calibration.observation import Range, blank_values
 from ptrt.calibration.topology import CONVOLUTIONS, Topology, attribute
 from ptrt.calibration.weights import Rounded
-from ptrt.runtime.fused.layout import FOLDED
+from ptrt.runtime.backends.cpu.layout import FOLDED
 
 Operation = dict[str, Any]
 

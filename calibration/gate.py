@@ -6,7 +6,7 @@ import numpy as np
 
 from ptrt.calibration.examples import Example
 from ptrt.evaluation.metrics import mid_slice_scores
-from ptrt.runtime.agreement import REQUIRED_DB, compare
+from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
 
 MAX_SSIM_LOST = 0.3
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ptrt.calibration.topology import Topology
-from ptrt.runtime.onnx_sessions import cpu_session
+from ptrt.runtime.core.onnx_sessions import cpu_session
 
 Feeds = list[dict[str, np.ndarray]]
 

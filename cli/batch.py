@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from ptrt.cli import options
 from ptrt.cli.options import value_of
-from ptrt.runtime.errors import InputError
+from ptrt.runtime.core.errors import InputError
 
 if TYPE_CHECKING:
     from ptrt.runtime.cohort import Cohort, Outcome, Record

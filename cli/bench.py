@@ -10,9 +10,9 @@ from typer import Argument, Option
 from ptrt.cli import options
 from ptrt.cli.options import value_of
 from ptrt.cli.train import Device, Preset
-from ptrt.runtime.errors import BackendUnavailable, InputError, require
-from ptrt.runtime.files import check_output, write_bytes, write_json
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import BackendUnavailable, InputError, require
+from ptrt.runtime.core.files import check_output, write_bytes, write_json
+from ptrt.runtime.core.threads import granted_threads
 
 
 def bench(
@@ -33,7 +33,7 @@ def bench(
 ) -> None:
     """Time ptrt against each installed peer, on the same weights, with accuracy beside the times."""
     from ptrt.benchmarks import latency, presentation
-    from ptrt.runtime.backends.driver import gpu_problem
+    from ptrt.runtime.backends.cuda.driver import gpu_problem
 
     for module in ("torch", "onnx", "matplotlib"):
         require(module, "bench", "the benchmark")

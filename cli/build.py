@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from ptrt.cli.options import Engines, Model, Source, Target, value_of
-from ptrt.runtime.choices import BACKENDS
-from ptrt.runtime.errors import BundleError
+from ptrt.runtime.backends.registry import BACKENDS
+from ptrt.runtime.core.errors import BundleError
 
-EnginePrecision = Enum("EnginePrecision", {name: name for name in BACKENDS["tensorrt"]})  # type: ignore[misc]
+EnginePrecision = Enum("EnginePrecision", {name: name for name in BACKENDS["tensorrt"].kinds})  # type: ignore[misc]
 
 
 def build(
@@ -24,13 +24,13 @@ def build(
     target: Target = None,
 ) -> None:
     """Build TensorRT engines now, and not on first use. --from and --to narrow it to some tasks."""
-    from ptrt.runtime.bundle import Bundle
-    from ptrt.runtime.engines.prebuild import build_engines
+    from ptrt.runtime.backends.cuda.prebuild import build_engines
+    from ptrt.runtime.bundle.manifest import Bundle
 
     bundle = Bundle(model)
     known = bundle.network.tasks
     tasks = [
-        task for task in known if value_of(source) in (None, task.source) and value_of(target) in (None, task.target)
+        task for task in known if value_of(source) in (None, *task.sources) and value_of(target) in (None, task.target)
     ]
     if not tasks:
         raise BundleError(f"{bundle.folder}: has no such task; choose from {', '.join(map(str, known))}")
@@ -44,4 +44,4 @@ def build(
     )
     for graph, path, probe_db in built:
         proof = "not run yet" if probe_db is None else f"probe {probe_db:.1f} dB"
-        print(f"{graph.name:22} {proof:14} {path}")
+        print(f"{graph.name:28} {proof:14} {path}")

@@ -3,16 +3,16 @@
 import platform
 
 from ptrt.cli.options import Engines, Model
-from ptrt.runtime.errors import PtrtError
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import PtrtError
+from ptrt.runtime.core.threads import granted_threads
 
 
 def doctor(model: Model = None, engines: Engines = None) -> None:
     """Describe this machine, try each back end on the bundle's probe, and say how to repair what fails."""
-    from ptrt.runtime.bundle import Bundle
-    from ptrt.runtime.diagnosis import backend_states, installation_problems
-    from ptrt.runtime.engines.cache import default_folder
-    from ptrt.runtime.machine import find_driver, find_libraries, find_processor
+    from ptrt.runtime.bundle.manifest import Bundle
+    from ptrt.runtime.checks.diagnosis import backend_states, installation_problems
+    from ptrt.runtime.checks.machine import find_driver, find_libraries, find_processor
+    from ptrt.runtime.core.cache import default_folder
 
     processor, driver, libraries = find_processor(), find_driver(), find_libraries()
     _row("System", f"{platform.system()} {platform.machine()}, Python {platform.python_version()}")

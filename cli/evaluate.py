@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ptrt.runtime.errors import require
+from ptrt.runtime.core.errors import require
 
 
 def evaluate(

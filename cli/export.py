@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from ptrt.cli import options
-from ptrt.runtime.errors import require
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import require
+from ptrt.runtime.core.threads import granted_threads
 
 if TYPE_CHECKING:
-    from ptrt.runtime.bundle import Bundle
+    from ptrt.runtime.bundle.manifest import Bundle
 
 
 def _require_training_libraries(purpose: str) -> None:
@@ -36,13 +36,13 @@ def export(
 
 
 def _build_engines_if_possible(bundle: "Bundle", engines: Path | None) -> None:
-    from ptrt.runtime.engines.prebuild import build_engines, tensorrt_can_build
+    from ptrt.runtime.backends.cuda.prebuild import build_engines, tensorrt_can_build
 
     if reason := tensorrt_can_build():
         print(f"No TensorRT engines were built: {reason}")
         return
     for graph, path, probe_db in build_engines(bundle, engines=engines, notify=options.note):
-        print(f"{graph.name:22} engine agrees with PyTorch to {probe_db:.1f} dB: {path}")
+        print(f"{graph.name:28} engine agrees with PyTorch to {probe_db:.1f} dB: {path}")
 
 
 def calibrate(

@@ -13,7 +13,7 @@ from ptrt.cli.export import calibrate, export
 from ptrt.cli.synth import synth
 from ptrt.cli.train import train
 from ptrt.cli.verify import verify
-from ptrt.runtime.errors import PtrtError, Refusal
+from ptrt.runtime.core.errors import PtrtError, Refusal
 
 app = typer.Typer(
     help="Synthesise a missing brain MRI contrast. For research, not for diagnosis.",

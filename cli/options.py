@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ptrt.runtime.choices import BACKENDS, MAX_SAMPLES, PRECISIONS
-from ptrt.runtime.contrasts import CONTRASTS
+from ptrt.runtime.backends.registry import BACKENDS, PRECISIONS
+from ptrt.runtime.core.choices import MAX_SAMPLES
+from ptrt.runtime.core.tasks import ALIASES, CONTRASTS
 
-ContrastName = Enum("ContrastName", {name: name for name in CONTRASTS})  # type: ignore[misc]
+ContrastName = Enum("ContrastName", {name: name for name in (*CONTRASTS, *ALIASES)})  # type: ignore[misc]
 BackendName = Enum("BackendName", {name: name for name in ("auto", *BACKENDS)})  # type: ignore[misc]
 PrecisionName = Enum("PrecisionName", {name: name for name in PRECISIONS})  # type: ignore[misc]
 
@@ -25,6 +26,7 @@ Precision = Annotated[PrecisionName | None, Option(case_sensitive=False, help="[
 Samples = Annotated[
     int | None, Option(min=2, max=MAX_SAMPLES, help="Write the mean of this many draws, and their deviation as _sd.")
 ]
+Sd = Annotated[bool, Option("--sd", help="Also write the error that the model expects of each voxel, as _sd.")]
 Seed = Annotated[int, Option(min=0, help="Seeds the draws of --samples.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="[default: all that this job was granted]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results.")]
@@ -32,7 +34,7 @@ Engines = Annotated[Path | None, Option(metavar="DIR", help="The TensorRT engine
 
 
 def value_of(choice: Enum | None) -> Any:
-    return None if choice is None else choice.value
+    return None if choice is None else ALIASES.get(choice.value, choice.value)
 
 
 def note(message: str) -> None:

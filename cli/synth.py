@@ -10,8 +10,8 @@ from typer import Argument, Option
 from ptrt.cli import options
 from ptrt.cli.options import value_of
 from ptrt.cli.startup import import_lean
-from ptrt.runtime.errors import OutputError
-from ptrt.runtime.files import atomic_file, check_output, json_bytes
+from ptrt.runtime.core.errors import OutputError
+from ptrt.runtime.core.tasks import ALIASES, CONTRASTS, display
 
 if TYPE_CHECKING:
     from ptrt.runtime import Synthesis
@@ -20,12 +20,17 @@ if TYPE_CHECKING:
 def synth(
     scan: Annotated[Path, Argument(metavar="IN", help="A NIfTI or MGZ file, or a DICOM series folder.")],
     out: Annotated[Path, Argument(metavar="OUT", help="A .nii.gz or .nii file; for DICOM input, also a folder.")],
+    others: Annotated[
+        list[str] | None,
+        Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast of this subject, on IN's grid. Repeatable."),
+    ] = None,
     source: options.Source = None,
     target: options.Target = None,
     model: options.Model = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
     mask: Annotated[Path | None, Option(metavar="FILE", help="A brain mask on the scan's grid.")] = None,
+    sd: options.Sd = False,
     samples: options.Samples = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
@@ -34,18 +39,18 @@ def synth(
     preview: Annotated[Path | None, Option(metavar="FILE.png", help="Write a before-and-after picture.")] = None,
     engines: options.Engines = None,
 ) -> None:
-    """Synthesise one contrast from another."""
+    """Synthesise a contrast from one or more others. The result lies on IN's grid."""
     import_lean()
     from ptrt.runtime import Synthesizer
-    from ptrt.runtime.nifti_writing import deviation_path
-    from ptrt.runtime.sources import Source, read_source
+    from ptrt.runtime.formats.nifti_writing import deviation_path
     from ptrt.runtime.synthesis import Timings, check_destination
+    from ptrt.runtime.synthesizer import Named, Source, read_sources
 
     timings = Timings()
 
-    def read() -> Source:
+    def read() -> tuple[Source, list[Named]]:
         with timings.of("read"):
-            return read_source(scan, mask)
+            return read_sources(scan, mask, [contrast_and_path(other) for other in others or ()])
 
     with ExitStack() as stack:
         reading = stack.enter_context(ThreadPoolExecutor(1)).submit(read)  # while the model loads
@@ -53,36 +58,42 @@ def synth(
             settings = {"precision": value_of(precision), "threads": threads, "engines": engines}
             synthesizer = Synthesizer(model, backend=value_of(backend) or "auto", notify=options.note, **settings)
         stack.enter_context(synthesizer)
-        given = reading.result()
-        taken = [path.resolve() for path in check_destination(out, given, samples is not None, overwrite)]
-        for path in filter(None, (report, preview)):
-            check_output(path, overwrite=overwrite, inputs=given.files)
-            if any(path.resolve().is_relative_to(other) or other.is_relative_to(path.resolve()) for other in taken):
-                raise OutputError(f"{path}: another output goes there too; choose another name")
-            taken.append(path.resolve())
-
-        job = synthesizer.prepare(given, source=value_of(source), target=value_of(target), timings=timings)
-        result = synthesizer.finish(job, samples=samples, seed=seed)
-        if preview:
-            stack.enter_context(atomic_file(preview)).write_bytes(result.preview())
-        if report:  # tried before the image is written, so that a failure leaves neither
-            staged_report = stack.enter_context(atomic_file(report))
-            staged_report.write_bytes(json_bytes(result.report()))
-        written = result.save(out, overwrite=overwrite)
-        if report:
-            staged_report.write_bytes(json_bytes(result.report()))
-    if samples is None and (older := deviation_path(out)).exists():
+        given, further = reading.result()
+        sources, extras = [given, *(other for _, other in further)], list(filter(None, (report, preview)))
+        check_destination(out, sources, sd or samples is not None, overwrite, extras)  # before the work
+        job = synthesizer.prepare(given, others=further, source=value_of(source), timings=timings)
+        if target is None:
+            check_name_fits(out, job.sources, job.task(None, synthesizer.bundle.network).target)
+        result = synthesizer.finish(job, target=value_of(target), sd=sd, samples=samples, seed=seed)
+        written = result.save(out, overwrite=overwrite, report=report, preview=preview)
+    if result.deviation is None and (older := deviation_path(out)).exists():
         options.note(f"{older} is from an earlier run, and does not describe this image")
     for note in result.notes:
         options.note(note)
     print(summary(result), f"Wrote {' and '.join(map(str, written))}", sep="\n")
 
 
+def contrast_and_path(text: str) -> tuple[str | None, Path]:
+    """A shell leaves the tilde in `t2=~/scan.nii` as it is."""
+    word, equals, rest = text.partition("=")
+    if equals and word.lower() in (*CONTRASTS, *ALIASES):
+        return word, Path(rest).expanduser() if rest.startswith("~/") else Path(rest)
+    return None, Path(text)
+
+
+def check_name_fits(out: Path, sources: tuple[str, ...], default: str) -> None:
+    """An output that is named after a source is taken to be named after that file."""
+    from ptrt.runtime.formats.names import parse_name
+
+    if (named := parse_name(out).kind) in CONTRASTS and named not in (default, *sources):
+        raise OutputError(f"{out}: is named {display(named)}, but would hold {display(default)}; pass --to {named}")
+
+
 def summary(result: "Synthesis") -> str:
     basis = {"given": "as given", "name": "by its name", "image": "by the image"}[result.source_basis]
     stages = ", ".join(f"{stage} {1000 * seconds:.0f} ms" for stage, seconds in result.timings.items())
     return (
-        f"Task       {result.source.upper()} -> {result.target.upper()} (source {basis}), {result.steps} steps\n"
+        f"Task       {' + '.join(map(display, result.sources))} -> {display(result.target)} (source {basis}), {result.steps} steps\n"
         f"Back end   {result.backend}, {result.precision}, on {result.device}\n"
         f"Agreement  {result.agreement_db:.1f} dB with PyTorch in the bundle's record, "
         f"{result.probe_db:.1f} dB on its probe here\n"

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ptrt.cli.options import Source, Target, Threads, value_of
-from ptrt.runtime.contrasts import DEFAULT_TARGET, Task
-from ptrt.runtime.errors import InputError, require
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import InputError, require
+from ptrt.runtime.core.tasks import DEFAULT_TARGET, Task
+from ptrt.runtime.core.threads import granted_threads
 
 Preset = Enum("Preset", {name: name for name in ("small", "base", "paper")})  # type: ignore[misc]
 Device = Enum("Device", {name: name for name in ("auto", "cpu", "cuda")})  # type: ignore[misc]
@@ -32,18 +32,18 @@ def train(
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     threads: Threads = None,
 ) -> None:
-    """Train a model on paired T1, T2 and FLAIR scans. With --from, it learns that one task."""
+    """Train a model on every task that the subjects have the contrasts for. With --from, it learns that one task."""
     require("torch", "train", "training").set_num_threads(threads or granted_threads())
-    from ptrt.runtime.bundle import BUNDLED
+    from ptrt.runtime.bundle.manifest import BUNDLED
     from ptrt.training import loop
     from ptrt.training.presets import PRESETS
 
     recipe = PRESETS[value_of(preset) or "small"].scaled(width or 1)
-    if target and source in (None, target):
+    if target and value_of(source) in (None, value_of(target)):
         raise InputError("--to needs --from, with another contrast")
     if source:
         recipe = recipe.with_architecture(
-            tasks=(Task(source.value, value_of(target) or DEFAULT_TARGET[source.value]).key,)
+            tasks=(Task((value_of(source),), value_of(target) or DEFAULT_TARGET[value_of(source)]).key,)
         )
     if fine_tune and resume:
         raise InputError("--fine-tune starts a run; leave it out to resume one")

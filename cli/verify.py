@@ -7,8 +7,8 @@ from typer import Argument
 
 from ptrt.cli import options
 from ptrt.cli.options import value_of
-from ptrt.runtime.errors import AccuracyError
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import AccuracyError
+from ptrt.runtime.core.threads import granted_threads
 
 
 def verify(
@@ -21,8 +21,8 @@ def verify(
     engines: options.Engines = None,
 ) -> None:
     """Report the latency of every available back end, and its accuracy against PyTorch."""
-    from ptrt.runtime import verification
-    from ptrt.runtime.backends import Settings
+    from ptrt.runtime.backends.base import Settings
+    from ptrt.runtime.checks import verification
 
     checks = verification.verify(
         scans or [],

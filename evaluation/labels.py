@@ -7,8 +7,8 @@ import numpy as np
 import surface_distance
 
 from ptrt.evaluation.metrics import Scores
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import bounding_box
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.geometry import bounding_box
 
 NECROSIS, OEDEMA, ENHANCING = 1, 2, 3
 REGIONS = {"whole": (NECROSIS, OEDEMA, ENHANCING), "core": (NECROSIS, ENHANCING), "enhancing": (ENHANCING,)}

@@ -9,8 +9,8 @@ from nibabel import orientations
 from ptrt.evaluation.labels import tissues
 from ptrt.evaluation.metrics import Comparison
 from ptrt.evaluation.pairing import Pair
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.scans import read_scan
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.volumes import read_scan
 
 GRID_TOLERANCE = 1e-3  # on each entry of the affine, in millimetres
 

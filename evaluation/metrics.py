@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 from skimage.metrics import structural_similarity
 
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import Box, bounding_box
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.geometry import Box, bounding_box
 
 FRAME = 192  # the paper's centre crop
 WINDOW = 7  # scikit-image's default

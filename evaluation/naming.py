@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ptrt.runtime.contrasts import CONTRASTS, LABELS, ScanName, parse_name, scan_stem
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.scans import SYNTHETIC_MARK, is_synthetic, open_image
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.formats.names import LABELS, ScanName, parse_name, scan_stem
+from ptrt.runtime.formats.volumes import SYNTHETIC_MARK, is_synthetic, open_image
 
 _SYNTHETIC_WORDS = r"syn|synth|synthetic|synthesi[sz]ed|fake|pred|predicted|prediction|gen|generated"
 _CONTRAST = r"t1(?:[wn]|ce?)?|t2[wf]?|flair"

@@ -9,9 +9,9 @@ from PIL import Image
 
 from ptrt.evaluation.loading import Numbering, Volume, read_labels, read_scans, read_volume
 from ptrt.evaluation.study import Case, Study, in_threads
-from ptrt.runtime.contrasts import LABELS
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import Box, bounding_box
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.names import LABELS
+from ptrt.runtime.imaging.geometry import Box, bounding_box
 
 FULL_ERROR = 0.4  # of the real scan's white, where the difference's colours saturate
 TISSUE_COLOURS = np.array([(0, 0, 0), (230, 60, 50), (60, 190, 110), (70, 140, 255)])

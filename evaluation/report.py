@@ -12,9 +12,9 @@ from ptrt.evaluation.boxplots import box_plot
 from ptrt.evaluation.pictures import FULL_ERROR, ranking_score, worst_cases
 from ptrt.evaluation.statistics import Summary
 from ptrt.evaluation.study import Study
-from ptrt.runtime.contrasts import LABELS
-from ptrt.runtime.files import check_output, json_bytes, write_bytes
-from ptrt.runtime.tables import csv_bytes
+from ptrt.runtime.core.files import check_output, json_bytes, write_bytes
+from ptrt.runtime.core.tables import csv_bytes
+from ptrt.runtime.formats.names import LABELS
 
 FORMAT_VERSION = 1
 FILES = ("scores.csv", "summary.csv", "tests.csv", "results.json", "report.html")

@@ -15,9 +15,10 @@ from ptrt.evaluation.labels import NECROSIS, NUMBERINGS, OEDEMA, label_scores
 from ptrt.evaluation.loading import Numbering, read_labels, read_scans
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.pairing import Pair, Remark, pair_folders
-from ptrt.runtime.contrasts import CONTRASTS, ENHANCED, LABELS
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED
+from ptrt.runtime.core.threads import granted_threads
+from ptrt.runtime.formats.names import LABELS
 
 KINDS = (*CONTRASTS, ENHANCED, LABELS)
 MAX_DEFAULT_THREADS = 8  # each holds a pair in memory

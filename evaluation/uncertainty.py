@@ -6,8 +6,8 @@ import numpy as np
 from scipy import stats
 
 from ptrt.evaluation.metrics import Scores
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import bounding_box
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.geometry import bounding_box
 
 
 def error_ranking(synthetic: np.ndarray, deviation: np.ndarray, real: np.ndarray, source: np.ndarray) -> Scores:

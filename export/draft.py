@@ -10,8 +10,9 @@ import onnx
 from onnx.external_data_helper import set_external_data
 
 from ptrt.export.graphs import SMALLEST_SHARED_TENSOR
-from ptrt.runtime.bundle import MANIFEST, TENSOR_FILES, Bundle, Graph, manifest_hash
-from ptrt.runtime.files import json_bytes
+from ptrt.runtime.bundle.graphs import TENSOR_FILES, Graph
+from ptrt.runtime.bundle.manifest import MANIFEST, Bundle, manifest_hash
+from ptrt.runtime.core.files import json_bytes
 
 ALIGNMENT = 64
 

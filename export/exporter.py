@@ -15,28 +15,20 @@ from ptrt.export.probe import probe_stacks
 from ptrt.model.checkpoint import pack_model
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.model.ranges import PeakRecorder
-from ptrt.runtime.agreement import REQUIRED_DB, compare
-from ptrt.runtime.backends import Backend, Settings, open_backend
-from ptrt.runtime.backends.cpu import CpuBackend
-from ptrt.runtime.backends.onnx_cpu import OnnxCpuBackend
+from ptrt.runtime.backends.base import Backend, Settings
+from ptrt.runtime.backends.cpu.backend import CpuBackend
+from ptrt.runtime.backends.cpu.onnx_cpu import OnnxCpuBackend
+from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.backends.weights import load_weights
-from ptrt.runtime.bundle import (
-    CLASSIFIER,
-    FORMAT_VERSION,
-    FP32,
-    FUSED,
-    MANIFEST,
-    PROBE,
-    WEIGHTS,
-    Bundle,
-    Graph,
-    Network,
-)
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.errors import AccuracyError, BundleError, OutputError
-from ptrt.runtime.files import atomic_folder
-from ptrt.runtime.onnx_sessions import cpu_session
-from ptrt.runtime.probe import PROBE_DRAW, answer_key, probe_slices, read_probe
+from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
+from ptrt.runtime.bundle.graphs import FP32, FUSED, Graph
+from ptrt.runtime.bundle.manifest import CLASSIFIER, FORMAT_VERSION, MANIFEST, PROBE, WEIGHTS, Bundle
+from ptrt.runtime.bundle.probe import PROBE_DRAW, answer_key, probe_slices, read_probe
+from ptrt.runtime.core.errors import AccuracyError, BundleError, OutputError
+from ptrt.runtime.core.files import atomic_folder
+from ptrt.runtime.core.network import Network
+from ptrt.runtime.core.onnx_sessions import cpu_session
+from ptrt.runtime.core.tasks import Task
 
 FP16_MAX = 65504.0
 FP16_HEADROOM = 16  # other scans will push activations further than the validation scans did

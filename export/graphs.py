@@ -12,8 +12,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from ptrt.model.prob_bbdm import ProbBBDM
-from ptrt.runtime.bundle import FP16, FP32, Graph
-from ptrt.runtime.contrasts import Task
+from ptrt.runtime.bundle.graphs import FP16, FP32, Graph
+from ptrt.runtime.core.tasks import Task
 
 OPSET = 19  # TensorRT 10.3 stops at 20, and FP16 Q/DQ needs 19
 IR_VERSION = 9

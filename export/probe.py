@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from ptrt.runtime.intensity import standardise
+from ptrt.runtime.imaging.intensity import standardise
 
 SHAPE = (96, 128)
 COSTLY_SHAPE = (32, 64)  # for networks as large as the paper's, which take seconds a slice

@@ -31,6 +31,10 @@ class Architecture:
     variance: float = 0.005
     """BBDM's s."""
     steps: int = 4
+    task_kernels: bool = False
+    """Whether the encoder's first and last kernels depend on the task, which several sources need."""
+    labels: tuple[str, ...] = ("t1", "t2", "flair")
+    """The contrasts that the classifier knows. It has one more output, for none of them."""
 
     @property
     def stride(self) -> int:
@@ -43,4 +47,6 @@ class Architecture:
             return Levels(**{name: tuple(values) for name, values in fields.items()}) if fields else None
 
         parts = {name: levels(stored[name]) for name in ("encoder", "denoiser")}
-        return cls(**{**stored, **parts, "tasks": tuple(stored["tasks"])})
+        names = {name: tuple(stored[name]) for name in ("tasks", "labels") if name in stored}
+        fields: dict[str, Any] = {**stored, **parts, **names}
+        return cls(**fields)

@@ -3,18 +3,17 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-CLASSES = 4  # T1, T2, FLAIR, and none of them
-
 
 class ContrastClassifier(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, contrasts: int) -> None:
+        """The output after those of the contrasts stands for none of them."""
         super().__init__()
         layers: list[nn.Module] = []
         for inputs, outputs, stride in ((1, 16, 2), (16, 32, 2), (32, 32, 2), (32, 64, 2), (64, 64, 1)):
             convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
             nn.init.kaiming_normal_(convolution.weight)
             layers += [convolution, nn.ReLU()]
-        self.layers = nn.Sequential(*layers, nn.Conv2d(64, CLASSES, 1))
+        self.layers = nn.Sequential(*layers, nn.Conv2d(64, contrasts + 1, 1))
 
     def forward(self, slices: Tensor) -> Tensor:
         """Logits, averaged over the tissue so that the size of the slice does not matter."""

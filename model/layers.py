@@ -1,14 +1,17 @@
 """The deployable building blocks: convolution, bias, add and ReLU, which every engine fuses."""
 
 import math
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ptrt.model import winograd
 from ptrt.model.architecture import Levels
 
+FOLDED = 4
 TIME_FEATURES = 3
 
 
@@ -16,9 +19,9 @@ class Condition(NamedTuple):
     """What a layer's bias depends on."""
 
     task: Tensor
-    """One index for the whole batch (no axes), or one per slice."""
+    """One index for the whole batch."""
     time: Tensor | float | None = None
-    """The bridge time, likewise."""
+    """The bridge time, for the whole batch or for each slice."""
 
 
 def fold(image: Tensor) -> Tensor:
@@ -37,7 +40,7 @@ def unfold(blocks: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    """relu(convolution(x) + bias + addend). Task and time enter through the bias alone."""
+    """relu(convolution(x) + bias + addend). Task and time enter through the bias."""
 
     def __init__(
         self,
@@ -68,13 +71,18 @@ class Layer(nn.Module):
         harmonics = torch.arange(1, TIME_FEATURES + 1, device=bias.device)[:, None]
         return bias + (torch.cos(math.pi * time * harmonics).to(bias.dtype) * self.time_bias).sum(-2)
 
+    def kernel(self, condition: Condition, inputs: int) -> Tensor:
+        return self.weight
+
     def forward(self, x: Tensor, condition: Condition, addend: Tensor | None = None) -> Tensor:
-        bias = self.bias(condition)
+        weight, bias = self.kernel(condition, x.shape[1]), self.bias(condition)
         shared_bias = bias if bias.ndim == 1 else None
         if self.upsample:
-            x = functional.conv_transpose2d(x, self.weight, shared_bias, stride=2)
+            x = functional.conv_transpose2d(x, weight, shared_bias, stride=2)
+        elif self.stride == 1 and shared_bias is not None and winograd.pays(x, weight):
+            x = winograd.Convolution.apply(x, weight, shared_bias)
         else:
-            x = functional.conv2d(x, self.weight, shared_bias, self.stride, self.weight.shape[-1] // 2)
+            x = functional.conv2d(x, weight, shared_bias, self.stride, weight.shape[-1] // 2)
         if shared_bias is None:
             x = x.add_(bias[..., None, None].to(x.dtype))
         if addend is not None:
@@ -85,31 +93,36 @@ class Layer(nn.Module):
 class PlainUNet(nn.Module):
     """A U-Net with added skips and no normalisation."""
 
-    def __init__(self, inputs: int, levels: Levels, tasks: int, *, timed: bool = False) -> None:
+    def __init__(self, stem: Layer, levels: Levels, tasks: int, *, timed: bool = False) -> None:
         super().__init__()
 
         def level(first: Layer, width: int, depth: int) -> nn.ModuleList:
             return nn.ModuleList([first, *(Layer(width, width, tasks, timed=timed) for _ in range(depth))])
 
         widths = levels.widths
-        self.down = nn.ModuleList(
-            level(Layer(before, width, tasks, stride=2 if index else 1, timed=timed), width, depth)
-            for index, (before, width, depth) in enumerate(zip((inputs, *widths), widths, levels.down, strict=False))
-        )
+        shrinking = (Layer(above, width, tasks, stride=2, timed=timed) for above, width in pairwise(widths))
+        self.down = nn.ModuleList(map(level, chain([stem], shrinking), widths, levels.down))
         self.up = nn.ModuleList(
             level(Layer(below, width, tasks, upsample=True, timed=timed, gain=0.5), width, depth)
             for width, below, depth in zip(widths, widths[1:], levels.up, strict=False)
         )
 
-    def forward(self, x: Tensor, condition: Condition, guide: Tensor | None = None) -> Tensor:
-        def run(level: nn.Module, x: Tensor, addend: Tensor | None) -> Tensor:
-            for layer in level.children():
-                x, addend = layer(x, condition, addend), None
+    def forward(
+        self, x: Tensor, condition: Condition, guide: Tensor | None = None, mixer: Layer | None = None
+    ) -> Tensor:
+        """`guide` is added inside the stem, and `mixer` is a residual layer after it."""
+
+        def run(level: nn.Module, x: Tensor, addend: Tensor | None, mixer: Layer | None = None) -> Tensor:
+            first, *rest = level.children()
+            x = first(x, condition, addend)
+            x = x if mixer is None else mixer(x, condition, x)
+            for layer in rest:
+                x = layer(x, condition)
             return x
 
         skips = []
         for level in self.down:
-            x, guide = run(level, x, guide), None
+            x, guide, mixer = run(level, x, guide, mixer), None, None
             skips.append(x)
         for level, skip in zip(reversed(self.up), reversed(skips[:-1]), strict=True):
             x = run(level, x, skip)

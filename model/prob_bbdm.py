@@ -4,16 +4,18 @@ Inside, images are folded: each 2 x 2 block is four channels at half the resolut
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from torch import Tensor, nn
+from torch import Tensor, nn, no_grad
 
 from ptrt.model import bridge
 from ptrt.model.architecture import Architecture
 from ptrt.model.bbdm_unet import BBDMUNet
 from ptrt.model.classifier import ContrastClassifier
-from ptrt.model.layers import Condition, Layer, PlainUNet, fold, unfold
+from ptrt.model.layers import FOLDED, Condition, Layer, PlainUNet, fold, unfold
+from ptrt.model.task_layers import Readout, SourceLayer
+from ptrt.runtime.core.tasks import Task
 
-FOLDED = 4
 LOG_DEVIATION_RANGE = (-6.0, 3.0)
 TYPICAL_LOG_ERROR = -2.0
 
@@ -25,14 +27,27 @@ class VariationalEncoder(nn.Module):
         super().__init__()
         assert architecture.encoder is not None
         tasks, width, guide = len(architecture.tasks), architecture.encoder.widths[0], architecture.guide_width
-        self.body = PlainUNet(FOLDED * architecture.context_slices, architecture.encoder, tasks)
-        self.mean = Layer(width, guide, tasks, kernel=1, relu=False)
-        self.spread_hidden = Layer(width, guide, tasks)
+        self.inputs, named = FOLDED * architecture.context_slices, list(map(Task.from_key, architecture.tasks))
+        own = architecture.task_kernels
+        stem = SourceLayer(self.inputs, width, named) if own else Layer(self.inputs, width, tasks)
+        self.body = PlainUNet(stem, architecture.encoder, tasks)
+        self.mean = Readout(width, guide, tasks) if own else Layer(width, guide, tasks, kernel=1, relu=False)
+        self.spread_hidden = Layer(width, guide, tasks, kernel=1 if own else 3)
         self.spread = Layer(guide, FOLDED, tasks, kernel=1, relu=False, gain=0.1)
         nn.init.constant_(self.spread.task_bias, TYPICAL_LOG_ERROR * architecture.latent_skip)
         self.project = Layer(FOLDED, guide, tasks, relu=False, gain=0.1)
         self.posterior_hidden = Layer(FOLDED, guide, tasks)
         self.posterior_out = Layer(guide, 2 * FOLDED, tasks, relu=False, gain=0.1)
+        if own:  # only tasks with several sources run these two, which start out changing nothing
+            self.mixer = Layer(width, width, tasks, gain=0)
+            self.shortcut = SourceLayer(self.inputs, guide, named, kernel=1, relu=False, gain=0)
+
+    def forward(self, stack: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
+        """The U-Net's features, and the latent's mean."""
+        folded = fold(stack)
+        several = folded.shape[1] > self.inputs
+        features = self.body(folded, condition, mixer=self.mixer if several else None)
+        return features, self.mean(features, condition, self.shortcut(folded, condition) if several else None)
 
     def prior(self, features: Tensor, condition: Condition) -> Tensor:
         """log σ."""
@@ -59,7 +74,8 @@ class LightDenoiser(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         tasks = len(architecture.tasks)
-        self.body = PlainUNet(FOLDED, architecture.denoiser, tasks, timed=True)
+        stem = Layer(FOLDED, architecture.denoiser.widths[0], tasks, timed=True)
+        self.body = PlainUNet(stem, architecture.denoiser, tasks, timed=True)
         self.head = Layer(architecture.denoiser.widths[0], FOLDED, tasks, kernel=1, relu=False, timed=True, gain=0.2)
 
     def forward(self, state: Tensor, condition: Condition, guide: Tensor | None) -> Tensor:
@@ -76,10 +92,10 @@ class ProbBBDM(nn.Module):
             if architecture.bbdm_denoiser
             else LightDenoiser(architecture)
         )
-        self.classifier = ContrastClassifier()
+        self.classifier = ContrastClassifier(len(architecture.labels))
 
     def source_of(self, stack: Tensor) -> Tensor:
-        """The stack's own slice, without its neighbours, folded."""
+        """The first source's own slice, without its neighbours, folded."""
         centre = self.architecture.context_slices // 2
         return fold(stack[:, centre : centre + 1])
 
@@ -90,14 +106,21 @@ class ProbBBDM(nn.Module):
         return self.denoiser(state, Condition(task, time), guide).to(state.dtype)
 
     def walk(
-        self, source: Tensor, task: Tensor, guide: Tensor | None, noise: Sequence[Tensor] | None = None
+        self,
+        source: Tensor,
+        task: Tensor,
+        guide: Tensor | None,
+        noise: Sequence[Tensor] | None = None,
+        *,
+        early_gradients: bool = True,
     ) -> list[Tensor]:
         """Every step's estimate of the target."""
+        times = bridge.bridge_times(self.architecture.steps)
 
         def predict(state: Tensor, time: float) -> Tensor:
-            return self.denoise(state, time, task, guide)
+            with nullcontext() if early_gradients or time == times[-2] else no_grad():
+                return self.denoise(state, time, task, guide)
 
-        times = bridge.bridge_times(self.architecture.steps)
         return bridge.sample(predict, source, times, self.architecture.variance, noise)
 
     def image(self, estimate: Tensor, u: Tensor | None) -> Tensor:
@@ -105,13 +128,24 @@ class ProbBBDM(nn.Module):
         return unfold(estimate + u if u is not None and self.architecture.latent_skip else estimate)
 
     def forward(self, stack: Tensor, task: Tensor, noise: Tensor | None = None) -> Tensor:
-        """[N, context, H, W] to [N, 1, H, W]. `noise` is [N, steps, H, W]: the latent's draw, then the bridge's."""
-        steps, condition, guide, u = self.architecture.steps, Condition(task), None, None
+        """[N, sources × context, H, W] to [N, 1, H, W].
+
+        `noise` is [N, steps, H, W]: the latent's draw, then the bridge's.
+        """
+        return self.outputs(stack, task, noise, with_deviation=False)[0]
+
+    def outputs(
+        self, stack: Tensor, task: Tensor, noise: Tensor | None = None, *, with_deviation: bool
+    ) -> tuple[Tensor, ...]:
+        """The image, and if asked the deviation that the model expects of each of its pixels."""
+        steps, condition, guide, u, extra = self.architecture.steps, Condition(task), None, None, []
         draws = None if noise is None else [fold(noise[:, step : step + 1]) for step in range(steps)]
         if self.encoder is not None:
-            features = self.encoder.body(fold(stack), condition)
-            guide = self.encoder.mean(features, condition)
+            features, guide = self.encoder(stack, condition)
+            if draws or with_deviation:
+                deviation = self.encoder.prior(features, condition).exp()
+                extra = [unfold(deviation)] if with_deviation else []
             if draws:
-                u = self.encoder.prior(features, condition).exp() * draws[0]
+                u = deviation * draws[0]
                 guide = self.encoder.latent(guide, u, condition)
-        return self.image(self.walk(self.source_of(stack), task, guide, draws[1:] if draws else None)[-1], u)
+        return self.image(self.walk(self.source_of(stack), task, guide, draws[1:] if draws else None)[-1], u), *extra

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ptrt.runtime.errors import (
+from ptrt.runtime.core.errors import (
     AccuracyError,
     BackendUnavailable,
     BundleError,

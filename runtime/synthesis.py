@@ -1,7 +1,7 @@
 """The result of one synthesis, and saving it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from os import PathLike
@@ -11,10 +11,19 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from ptrt.runtime.contrasts import scan_suffix
-from ptrt.runtime.files import atomic_file, check_output
-from ptrt.runtime.nifti_writing import check_nifti_name, deviation_path, write_nifti
-from ptrt.runtime.sources import Source
+from ptrt.runtime.core.errors import OutputError
+from ptrt.runtime.core.files import atomic_file, check_output, json_bytes
+from ptrt.runtime.core.tasks import ENHANCED, display
+from ptrt.runtime.formats.names import scan_suffix
+from ptrt.runtime.formats.nifti_writing import check_nifti_name, deviation_path, write_nifti
+from ptrt.runtime.formats.sources import Source
+from ptrt.runtime.imaging.scan import stored_like
+
+GUESSED_ENHANCEMENT = "no contrast agent was given, so where this T1c enhances, and where it does not, is a guess"
+
+
+def made_from(target: str, sources: Sequence[str]) -> str:
+    return f"{display(target)} from {'+'.join(map(display, sources))}"
 
 
 class Timings(dict[str, float]):
@@ -32,9 +41,13 @@ class Synthesis:
     image: nib.Nifti1Image = field(repr=False)
     """Float32 on the input's grid: 0 outside the brain, and a median near 1000 inside. With samples, their mean."""
     deviation: nib.Nifti1Image | None = field(repr=False)
-    """With samples, their standard deviation."""
+    """With `sd`, the error that the model expects of each voxel. With samples, their standard deviation."""
     input: Source = field(repr=False)
+    others: tuple[Source, ...] = field(repr=False)
     source: str
+    """The input's contrast."""
+    sources: tuple[str, ...]
+    """That, and those of the others."""
     target: str
     source_basis: str
     """How the source contrast was known: `given`, `name` or `image`."""
@@ -54,53 +67,84 @@ class Synthesis:
     """This back end against PyTorch, on the bundle's probe, on this machine."""
     skull_stripped: bool
     brain_ml: float
+    doubts: tuple[str, ...]
+    """Reasons to look at this result before using it."""
     notes: tuple[str, ...]
+    """The doubts, and whatever else a user should be told."""
     timings: Timings
 
     def report(self) -> dict[str, Any]:
         """Everything but the images, ready for JSON."""
         return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.repr}
 
-    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> list[Path]:
-        """Write the image, and the deviation beside it. Returns their paths."""
-        paths = check_destination(Path(path), self.input, self.deviation is not None, overwrite)
-        with self.timings.of("write"), ExitStack() as staging:
-            for destination, image in zip(paths, (self.image, self.deviation), strict=False):
-                assert image is not None
-                if scan_suffix(destination):
-                    compress = scan_suffix(destination) == ".nii.gz"
-                    write_nifti(image, staging.enter_context(atomic_file(destination)), compress=compress)
-                else:
-                    self._write_series(image, destination)
+    def save(
+        self,
+        path: str | PathLike[str],
+        *,
+        overwrite: bool = False,
+        report: str | PathLike[str] | None = None,
+        preview: str | PathLike[str] | None = None,
+    ) -> list[Path]:
+        """Write the image and the deviation beside it, and return their paths. A failure leaves no new file."""
+        extras = [Path(extra) for extra in (report, preview) if extra is not None]
+        paths = check_destination(Path(path), [self.input, *self.others], self.deviation is not None, overwrite, extras)
+        with ExitStack() as staging:
+            if preview is not None:
+                staging.enter_context(atomic_file(Path(preview))).write_bytes(self.preview())
+            staged_report = None if report is None else staging.enter_context(atomic_file(Path(report)))
+            if staged_report:  # tried before a DICOM series is written, which cannot be taken back
+                staged_report.write_bytes(json_bytes(self.report()))
+            with self.timings.of("write"):
+                for destination, image in zip(paths, (self.image, self.deviation), strict=False):
+                    assert image is not None
+                    if suffix := scan_suffix(destination):
+                        write_nifti(
+                            image, staging.enter_context(atomic_file(destination)), compress=suffix == ".nii.gz"
+                        )
+                    else:
+                        self._write_series(image, destination)
+            if staged_report:
+                staged_report.write_bytes(json_bytes(self.report()))
         return paths
 
     def _write_series(self, image: nib.Nifti1Image, folder: Path) -> None:
-        from ptrt.runtime.dicom_writing import write_series
+        from ptrt.runtime.formats.dicom.writing import write_series
 
-        spread = " SD" if image is self.deviation else ""
-        description = f"Synthetic {self.target.upper()}{spread} from {self.source.upper()}, not for diagnosis"
+        spread, guessed = " SD" * (image is self.deviation), ", guessed" * (self.target == ENHANCED)
+        made = made_from(self.target, self.sources).replace(" ", f"{spread} ", 1)
+        description = f"Synthetic {made}{guessed}, not for diagnosis"
         write_series(self.input.series, np.asarray(image.dataobj), folder, description=description, target=self.target)
 
     def preview(self) -> bytes:
-        """A PNG of three slices: the source, the result and, with samples, their deviation."""
-        from ptrt.runtime.pictures import scan_picture
+        """A PNG of three slices of each source, of the result and of its deviation."""
+        from ptrt.runtime.imaging.pictures import scan_picture
 
-        volumes = {f"source {self.source.upper()}": self.input.scan.voxels}
-        volumes[f"synthetic {self.target.upper()}"] = np.asarray(self.image.dataobj)
+        affine, given = self.input.scan.affine, zip(self.sources, (self.input, *self.others), strict=True)
+        volumes = {f"source {display(contrast)}": stored_like(one.scan, affine) for contrast, one in given}
+        volumes[f"synthetic {display(self.target)}"] = np.asarray(self.image.dataobj)
         if self.deviation is not None:
             volumes["standard deviation"] = np.asarray(self.deviation.dataobj)
-        return scan_picture(volumes, self.input.scan.affine)
+        return scan_picture(volumes, affine)
 
 
-def check_destination(path: Path, source: Source, with_deviation: bool, overwrite: bool) -> list[Path]:
-    """The paths that saving to `path` would write, or a refusal."""
+def check_destination(
+    path: Path, sources: Sequence[Source], with_deviation: bool, overwrite: bool, extras: Sequence[Path] = ()
+) -> list[Path]:
+    """The images' paths that saving to `path` would write, or a refusal. `extras` are further files to write."""
     paths = [path, deviation_path(path)] if with_deviation else [path]
+    inputs = [file for source in sources for file in source.files]
     for destination in paths:
-        if source.series is not None and scan_suffix(path) is None:
-            from ptrt.runtime.dicom_writing import check_output_folder
+        if sources[0].series is not None and scan_suffix(path) is None:
+            from ptrt.runtime.formats.dicom.writing import check_output_folder
 
-            check_output_folder(destination, overwrite=overwrite, inputs=source.files)
+            check_output_folder(destination, overwrite=overwrite, inputs=inputs)
         else:
-            check_output(destination, overwrite=overwrite, inputs=source.files)
+            check_output(destination, overwrite=overwrite, inputs=inputs)
             check_nifti_name(destination)
+    taken = [destination.resolve() for destination in paths]
+    for extra in extras:
+        check_output(extra, overwrite=overwrite, inputs=inputs)
+        if any(extra.resolve().is_relative_to(other) or other.is_relative_to(extra.resolve()) for other in taken):
+            raise OutputError(f"{extra}: another output goes there too; choose another name")
+        taken.append(extra.resolve())
     return paths

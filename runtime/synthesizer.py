@@ -1,43 +1,44 @@
-"""The front door: a scan in, a synthetic scan out."""
+"""The front door: a subject's scans in, a synthetic scan out."""
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
-from ptrt.runtime.backends import Backend
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.bundle import Bundle
-from ptrt.runtime.choices import check_sampling
-from ptrt.runtime.contrasts import CONTRASTS, Task
-from ptrt.runtime.errors import InputError, PtrtError
-from ptrt.runtime.identification import Classifier, Identity, identify
-from ptrt.runtime.intensity import OUTPUT_FLOOR
-from ptrt.runtime.nifti_writing import image_like
-from ptrt.runtime.preparation import Prepared
-from ptrt.runtime.scans import ScanLike, is_synthetic
-from ptrt.runtime.selection import Selector
-from ptrt.runtime.slices import Draw, Slices
-from ptrt.runtime.sources import Source, read_source
-from ptrt.runtime.synthesis import Synthesis, Timings
-from ptrt.runtime.threads import granted_threads, in_blocks
+from ptrt.runtime.backends.sampling import image_and_deviation
+from ptrt.runtime.backends.selection import Selector
+from ptrt.runtime.bundle.identification import Classifier
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.choices import check_sampling
+from ptrt.runtime.core.errors import BundleError, InputError, PtrtError
+from ptrt.runtime.core.network import DEVIATION
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, display
+from ptrt.runtime.core.threads import granted_threads
+from ptrt.runtime.formats.nifti_writing import image_like
+from ptrt.runtime.formats.sources import Source, read_source
+from ptrt.runtime.formats.volumes import ScanLike, is_synthetic
+from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
+from ptrt.runtime.job import Job, prepare_job
+from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT, Synthesis, Timings, made_from
+
+Others = Mapping[str, ScanLike] | Sequence[ScanLike | tuple[str | None, ScanLike]]
+Named = tuple[str | None, Source]
 
 
-@dataclass(frozen=True)
-class Job:
-    """A scan that has passed every check and is ready for a back end."""
-
-    input: Source
-    prepared: Prepared
-    task: Task
-    identity: Identity
-    skull_stripped: bool
-    brain_ml: float
-    timings: Timings
+def read_sources(scan: ScanLike, mask: ScanLike | None, others: Others) -> tuple[Source, list[Named]]:
+    """Read a scan and those that go with it, side by side."""
+    listed = list(others.items()) if isinstance(others, Mapping) else others
+    if not isinstance(listed, list | tuple):
+        raise InputError("others must be a list of scans, or a dict from contrast to scan")
+    if len(listed) > len(CONTRASTS) - 2:
+        raise InputError(f"a contrast is made from at most {len(CONTRASTS) - 1} others; leave some scans out")
+    pairs = [other if isinstance(other, tuple) else (None, other) for other in listed]
+    with ThreadPoolExecutor(len(CONTRASTS)) as pool:
+        reading = [(contrast, pool.submit(read_source, other)) for contrast, other in pairs]
+        return read_source(scan, mask), [(contrast, future.result()) for contrast, future in reading]
 
 
 class Synthesizer:
@@ -68,90 +69,94 @@ class Synthesizer:
         self,
         scan: ScanLike,
         *,
+        others: Others = (),
         source: str | None = None,
         target: str | None = None,
         mask: ScanLike | None = None,
+        sd: bool = False,
         samples: int | None = None,
         seed: int = 0,
     ) -> Synthesis:
-        """Synthesise `target` from a file, a DICOM folder or a nibabel image."""
+        """Synthesise `target` from a file, a DICOM folder or a nibabel image, and from the subject's `others`."""
         timings = Timings()
         with timings.of("read"):
-            given = read_source(scan, mask)
-        return self.finish(
-            self.prepare(given, source=source, target=target, timings=timings), samples=samples, seed=seed
-        )
+            given, further = read_sources(scan, mask, others)
+        job = self.prepare(given, others=further, source=source, timings=timings)
+        return self.finish(job, target=target, sd=sd, samples=samples, seed=seed)
 
     def prepare(
-        self, given: Source, *, source: str | None = None, target: str | None = None, timings: Timings | None = None
+        self, given: Source, *, others: Sequence[Named] = (), source: str | None = None, timings: Timings | None = None
     ) -> Job:
-        """The first half of `run`, after reading: find the brain, normalise it and settle the task."""
-        for contrast in (source, target):
-            if contrast not in (None, *CONTRASTS):
-                raise InputError(f"there is no contrast {contrast!r}; choose {', '.join(CONTRASTS)}")
-        timings, name = Timings() if timings is None else timings, given.scan.name
-        with timings.of("prepare"):
-            brain = find_brain(given.scan, given.mask, self.threads)
-            prepared = Prepared(given.scan, brain, self.bundle.network, threads=self.threads)
-        with timings.of("classify"):
-            identity = identify(name, self._classifier.probabilities(prepared.slices), source, given.named)
-        task = Task(identity.contrast, target or self.bundle.network.default_target(identity.contrast))
-        if task.source == task.target:
-            raise InputError(f"{name}: is already {task.source.upper()}; choose another contrast with --to")
-        if task.source == "t1" and given.series is not None and given.series.contrast_enhanced:
-            raise InputError(
-                f"{name}: its tags say contrast-enhanced T1, which the model cannot use; give the plain T1"
-            )
-        brain_ml = np.count_nonzero(brain.mask) * float(brain.spacing.prod()) / 1000
-        return Job(given, prepared, task, identity, brain.stripped, round(brain_ml, 1), timings)
+        """The first half of `run`, after reading: find the brain, normalise each scan and name its contrast."""
+        timings = Timings() if timings is None else timings
+        return prepare_job([(source, given), *others], self.bundle.network, self._classifier, self.threads, timings)
 
-    def finish(self, job: Job, *, samples: int | None = None, seed: int = 0) -> Synthesis:
+    def finish(
+        self, job: Job, *, target: str | None = None, sd: bool = False, samples: int | None = None, seed: int = 0
+    ) -> Synthesis:
         """The second half of `run`: the network, and the way back to the scan's grid."""
-        check_sampling(samples, seed)
+        check_sampling(samples, seed, sd)
         if self._closed.is_set():
             raise PtrtError("this Synthesizer is closed")
-        scan, task, timings, noisy = job.input.scan, job.task, Timings(job.timings), samples is not None
+        if sd and DEVIATION not in self.bundle.network.outputs:
+            remedy = "export it again" if self.bundle.network.latent_skip else "use --samples"
+            raise BundleError(f"{self.bundle.folder}: gives no deviation of its own for --sd; {remedy}")
+        task, timings, noisy = job.task(target, self.bundle.network), Timings(job.timings), samples is not None
         with timings.of("load"):
             backend, passed_over = self._selector.choose(task, noisy)
-        with timings.of("network"):
-            slices = job.prepared.slices
-            mean, spread = (
-                _moments(backend, slices, task, samples, seed) if samples else (backend.run(slices, task), None)
-            )
+        with timings.of("prepare"):
+            passes = job.passes(task)
+        maps: list[np.ndarray] = []
+        for part, slices in passes:
+            with timings.of("load"):
+                runner = self._selector.choose(part, noisy).backend
+            with timings.of("network"):
+                made = image_and_deviation(runner, slices, part, sd, samples, seed)
+                for whole, piece in zip(maps, made, strict=False):
+                    np.copyto(whole, piece, where=slices.mask)
+                maps = maps or made
+        (first, *further), graph = job.scans, backend.graph(task, noisy)
         with timings.of("restore"):
-            made = f"{task.target.upper()} from {task.source.upper()}"
-            image = image_like(scan.image, job.prepared.restore(mean, OUTPUT_FLOOR), made)
-            deviation = (
-                None if spread is None else image_like(scan.image, job.prepared.restore(spread, 0), f"SD of {made}")
-            )
+            like, what = first.given.scan.image, made_from(task.target, job.sources)
+            guess = "; enhancement is a guess" * (task.target == ENHANCED)
+            image = image_like(like, job.grid.restore(maps[0], OUTPUT_FLOOR), what + guess)
+            deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if maps[1:] else None
+        doubts = job.doubts()
         notes = [
-            *scan.notes,
-            job.identity.doubt,
+            *job.notes,
             job.skull_stripped and "the scan has a skull, which deepbet stripped",
-            is_synthetic(scan.image) and "the input is itself synthetic",
+            *(
+                f"the {display(placed.identity.contrast)} is itself synthetic"
+                for placed in job.scans
+                if is_synthetic(placed.given.scan.image)
+            ),
+            task.target == ENHANCED and GUESSED_ENHANCEMENT,
             *passed_over,
         ]
         return Synthesis(
             image=image,
             deviation=deviation,
-            input=job.input,
-            source=task.source,
+            input=first.given,
+            others=tuple(placed.given for placed in further),
+            source=first.identity.contrast,
+            sources=job.sources,
             target=task.target,
-            source_basis=job.identity.basis,
-            source_probability=round(job.identity.probability, 3),
+            source_basis=first.identity.basis,
+            source_probability=round(first.identity.probability, 3),
             backend=backend.name,
             precision=backend.precision,
-            graph=backend.graph(task, noisy).name,
+            graph=graph.name,
             device=backend.device,
             model_hash=self.bundle.hash,
             steps=self.bundle.network.steps,
             samples=samples,
             seed=seed,
-            agreement_db=self.bundle.measured(backend.graph(task, noisy))["agreement_db"],
+            agreement_db=self.bundle.measured(graph)["agreement_db"],
             probe_db=round(backend.prove(task, noisy), 1),
             skull_stripped=job.skull_stripped,
             brain_ml=job.brain_ml,
-            notes=tuple(note for note in notes if note),
+            doubts=tuple(doubts),
+            notes=tuple(dict.fromkeys(note for note in (*doubts, *notes) if note)),
             timings=timings,
         )
 
@@ -164,20 +169,3 @@ class Synthesizer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _moments(backend: Backend, slices: Slices, task: Task, samples: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of the draws, by Welford's method, so that memory does not grow with them."""
-    mean, squares = (np.zeros(slices.mask.shape, np.float32) for _ in range(2))
-
-    def add(drawn: np.ndarray, count: int, z: slice) -> None:
-        change = drawn[z] - mean[z]
-        mean[z] += change / count
-        squares[z] += change**2 * ((count - 1) / count / (samples - 1))
-
-    # Stratifying pays where a pixel follows its own noise. Other models get the plain noise that they learnt with.
-    stratified_over = samples if backend.network.latent_skip else None
-    for index in range(samples):
-        drawn = backend.run(slices, task, Draw(seed, index, stratified_over))
-        in_blocks(partial(add, drawn, index + 1), len(mean), backend.settings.threads)
-    return mean, np.sqrt(squares, out=squares)

@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 
-from ptrt.runtime.backends.cuda import CudaError
-from ptrt.runtime.onnx_sessions import cpu_session
-from ptrt.runtime.slices import with_context
+from ptrt.runtime.backends.cuda.gpu import CudaError
+from ptrt.runtime.core.onnx_sessions import cpu_session
+from ptrt.runtime.imaging.slices import with_context
 
 SPACING = 2**36
 

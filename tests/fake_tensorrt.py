@@ -10,7 +10,7 @@ from types import SimpleNamespace as Names
 
 from fake_gpu import mixing_network
 
-from ptrt.runtime.engines.library import Library
+from ptrt.runtime.backends.cuda.engines.library import Library
 
 SCRATCH = 4096
 

@@ -8,10 +8,10 @@ import pytest
 from scipy import ndimage
 
 from ptrt.runtime import InputError
-from ptrt.runtime.agreement import compare
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.contrasts import CONTRASTS, PAPER_TASKS
-from ptrt.runtime.scans import read_scan
+from ptrt.runtime.bundle.agreement import compare
+from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS
+from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.imaging.brain import find_brain
 
 
 def path_of(folder, contrast):
@@ -47,7 +47,7 @@ def test_quality_on_held_out_subjects(task, synthesizer, real_data):
 
 def test_contrasts_are_read_from_the_image(synthesizer, real_data):
     pytest.importorskip("deepbet")
-    from ptrt.runtime.sources import read_source
+    from ptrt.runtime.formats.sources import read_source
 
     folders, refusals = [folder for part in ("val", "external", "head") for folder in (real_data / part).iterdir()], 0
     for folder in folders:
@@ -126,7 +126,7 @@ def test_a_dicom_series_gives_what_its_nifti_gives(ptrt, synthesizer, subject, t
     pytest.importorskip("pydicom")
     from dicom_series import write_classic_series
 
-    from ptrt.runtime.dicom_reading import read_series
+    from ptrt.runtime.formats.dicom.reading import read_series
 
     t1 = nib.load(path_of(subject, "t1")).slicer[:, :, ::4]
     write_classic_series(t1, tmp_path / "series")

@@ -8,7 +8,7 @@ import pytest
 from phantoms import phantom
 
 from ptrt.runtime import Synthesizer
-from ptrt.runtime.bundle import FORMAT_VERSION, Bundle
+from ptrt.runtime.bundle.manifest import FORMAT_VERSION, Bundle
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("released").iterdir()), ids=lambda path: path.name)

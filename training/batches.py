@@ -1,132 +1,217 @@
-"""Drawing augmented training pairs from a pool, on its device and with no host round trip."""
+"""Drawing augmented training examples from a pool, on its device and with no host round trip."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ptrt.runtime.contrasts import CONTRASTS, PAPER_TASKS, Task
-from ptrt.runtime.intensity import standardise
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, PAPER_TASKS, Task
+from ptrt.runtime.imaging.intensity import standardise
+from ptrt.training import scanners
+from ptrt.training.anatomy import Planes, loosen_mask, plant_lesions
+from ptrt.training.dice import Dice
 from ptrt.training.pool import Pool
 from ptrt.training.presets import Recipe
+from ptrt.training.regions import BRIGHT_SPOT, TUMOUR
 from ptrt.training.subjects import CANVAS, SLICE_MM, TISSUE_FLOOR
 
-PAPER_TASK_ODDS = 2.0
+SOURCES_OF_PARTS = (3, 2, 1, 1)
+SIDE_SHARE = 36  # one slice in this many also trains the latent and the indifference to cropping
 EDGE_MARGIN = 6
+HEALTHY_ODDS = 2.0
+MISALIGNED_CHANCE = 0.2
+MISALIGNMENT_MM = 0.7
+TUMOUR_EMPHASIS = 1.0
+LESION_EMPHASIS = 8.0
+T1, FLAIR = CONTRASTS.index("t1"), CONTRASTS.index("flair")
+HEALTHY_TASK = Task(("t1",), "flair")
 
 
 class Batch(NamedTuple):
+    """Slices of one task."""
+
     stack: Tensor
-    """[N, context, H, W], standardised."""
+    """[N, sources × context, H, W], standardised."""
     target: Tensor
     """[N, 1, H, W], over its brain's median."""
     mask: Tensor
-    """Where both have tissue."""
+    """Where the first source and the target have tissue."""
     peak: Tensor
     """[N, 1, 1, 1]: the target's 99.9th percentile, the range that errors are measured against."""
+    emphasis: Tensor
+    """[N, 1, H, W]: how many times over an error counts again, around lesions and tumours."""
+    is_ceiling: Tensor
+    """[N, 1, 1, 1]: whether the target only says how bright a healthy FLAIR can be."""
     task: Tensor
     source_contrast: Tensor
+    """The first source's index in CONTRASTS."""
 
-    def first(self, count: int) -> "Batch":
-        return Batch(*(part[:count] for part in self))
+
+class Part(NamedTuple):
+    batch: Batch
+    dice: Dice
+    side_slices: int = 0
+
+
+def task_odds(task: Task) -> float:
+    """Most subjects who lack a contrast lack T1c as well."""
+    if task in PAPER_TASKS:
+        return 5.0
+    return 1.0 if ENHANCED in (*task.sources, task.target) else 3.0
 
 
 class Sampler:
     def __init__(self, pool: Pool, recipe: Recipe) -> None:
         self.pool, self.recipe, self.device = pool, recipe, pool.planes.device
-        shape = recipe.architecture
-        tasks = [Task.from_key(key) for key in shape.tasks]
-        self.contrasts = torch.tensor([[CONTRASTS.index(name) for name in task] for task in tasks], device=self.device)
-        odds = [PAPER_TASK_ODDS if task in PAPER_TASKS else 1.0 for task in tasks]
-        self.task_odds = torch.tensor(odds, device=self.device)
-        reach = torch.arange(shape.context_slices, device=self.device) - shape.context_slices // 2
-        self.context = reach * round(shape.context_mm / SLICE_MM)
-        self.canvas = torch.tensor(CANVAS, device=self.device)
+        shape, on_device = recipe.architecture, partial(torch.tensor, device=self.device)
+        self.tasks = [Task.from_key(key) for key in shape.tasks]
+        rows = [[*task.sources, *[task.target] * (len(CONTRASTS) - len(task.sources))] for task in self.tasks]
+        self._contrasts = on_device([[CONTRASTS.index(name) for name in row] for row in rows])
+        """[task, 4]: its sources, and then its target to the end of the row."""
+        self._task_odds = {
+            count: on_device([task_odds(task) * (len(task.sources) == count) for task in self.tasks])
+            for count in {len(task.sources) for task in self.tasks}
+        }
+        self._takes_healthy = on_device([task == HEALTHY_TASK for task in self.tasks])
+        self._levels = torch.arange(shape.context_slices, device=self.device)
+        self._centre = shape.context_slices // 2
+        self._reach = (self._levels - self._centre) * round(shape.context_mm / SLICE_MM)
+        self._canvas, self._draws = on_device(CANVAS), 0
 
-    def plain(self, slot: Tensor, depth: Tensor, task: Tensor) -> Batch:
+    def subject_odds(self, healthy_odds: float = 0.0) -> Tensor:
+        """[task, slot]: 1 for the subjects who have all of a task's contrasts."""
+        complete = self.pool.present[:, self._contrasts].all(-1).T
+        healthy = self._takes_healthy[:, None] & self.pool.healthy & self.pool.present[:, T1]
+        return torch.where(complete, 1.0, healthy * healthy_odds)
+
+    def plain(self, slot: Tensor, depth: Tensor, task: int) -> Batch:
         """Whole slices with no augmentation."""
-        source, target = self._planes(slot, depth, task)
-        return self._batch(source, target, source > 0, slot, task)
+        index = torch.tensor(task, device=self.device)
+        planes, regions = self._planes(slot, depth, index, len(self.tasks[task].sources))
+        return self._batch(planes, self.pool.levels[slot], slot, index, torch.zeros_like(regions[:, :1]))
 
-    def draw(self, size: int) -> Batch:
-        chosen, task = self._choose(self.pool.odds.flatten(), size), self._choose(self.task_odds, size)
+    def parts(self, size: int) -> list[Callable[[], Part]]:
+        """One step's slices, in parts of one task each. The calls may run on different threads."""
+        wanted = [count if count in self._task_odds else min(self._task_odds) for count in SOURCES_OF_PARTS]
+        counts = wanted[: min(size, len(self.tasks))] if len(self.tasks) < len(wanted) else wanted[:size]
+        counts[: len(self._task_odds)] = sorted(self._task_odds, reverse=True)[: len(counts)]
+        each, self._draws = size // len(counts), self._draws + 1
+
+        def side_slices(part: int) -> int:
+            if self.device.type == "cuda":  # a captured step is the same every time
+                return max(1, each // SIDE_SHARE)
+            return ((self._draws + 3 * part) * each % SIDE_SHARE + each) // SIDE_SHARE
+
+        return [
+            partial(self._draw, count, Dice(each, self.device), side_slices(part)) for part, count in enumerate(counts)
+        ]
+
+    def _draw(self, sources: int, dice: Dice, side_slices: int) -> Part:
+        odds = self.subject_odds(HEALTHY_ODDS)
+        task = dice.choose(self._task_odds[sources] * (odds.sum(1) > 0))[0, 0]
+        chosen = dice.choose((self.pool.odds * odds[task.view(1)].T).flatten())[:, 0]
         slot, depth = chosen // self.pool.odds.shape[1], chosen % self.pool.odds.shape[1]
-        planes = torch.cat(self._planes(slot, depth, task), dim=1)
-        grid = self._grid(self.pool.bounds[slot, depth])
-        tissue = functional.grid_sample(planes, grid, "nearest", align_corners=False) > 0
-        planes = functional.grid_sample(planes, grid, "bicubic", align_corners=False).clamp(min=TISSUE_FLOOR) * tissue
-        source, target, tissue = planes[:, :-1], planes[:, -1:], tissue[:, :-1]
+        planes, regions = self._planes(slot, depth, task, sources)
+        grid = self._grid(self.pool.bounds[slot, depth], dice)
+        regions = functional.grid_sample(regions, grid, "nearest", align_corners=False)
+        planes, levels = self._warp(planes, grid, dice), self.pool.levels[slot]
+        emphasis = torch.zeros_like(regions[:, :1])
         if self.recipe.full_augmentation:
-            share = math.ceil(self.recipe.degraded_share * size)
-            source[-share:], target[-share:] = self._degrade(source[-share:], target[-share:], tissue[-share:])
-        return self._batch(source, target, tissue, slot, task, jitter=1.0)
+            lesions = plant_lesions(planes, regions, levels[..., 1], dice, self.recipe.lesion_share)
+            emphasis = self._emphasis(planes, regions[:, self._centre, None], lesions)
+            self._change_scanner(planes, regions, levels, dice)
+        # A scan's statistics move with its coverage and its lesions.
+        levels[..., 0] += 0.1 * levels[..., 1] * dice.normal(len(CONTRASTS))
+        levels[..., 1] *= (0.08 * dice.normal(len(CONTRASTS))).exp()
+        return Part(self._batch(planes, levels, slot, task, emphasis), dice, side_slices)
 
-    def _planes(self, slot: Tensor, depth: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
-        source, target = self.contrasts[task].unbind(1)
-        depths = (depth[:, None] + self.context).clamp(0, self.pool.planes.shape[1] - 1)
-        planes = self.pool.planes
-        return planes[slot[:, None], depths, source[:, None]].float(), planes[slot, depth, target][:, None].float()
+    def _planes(self, slot: Tensor, depth: Tensor, task: Tensor, sources: int) -> tuple[Planes, Tensor]:
+        contrasts, context = self._contrasts[task.view(1)][0], len(self._levels)
+        contrast = torch.cat([contrasts[:sources, None].expand(-1, context).flatten(), contrasts[-1:]])
+        level = torch.cat([self._levels.repeat(sources), self._levels[self._centre, None]])
+        depths = (depth[:, None] + self._reach).clamp(0, self.pool.planes.shape[1] - 1)
+        values = self.pool.planes[slot[:, None], depths[:, level], contrast].float()
+        return Planes(values, contrast, level), self.pool.planes[:, :, -1][slot[:, None], depths].float()
 
-    def _batch(
-        self, source: Tensor, target: Tensor, tissue: Tensor, slot: Tensor, task: Tensor, jitter: float = 0.0
-    ) -> Batch:
-        source_contrast, target_contrast = self.contrasts[task].unbind(1)
-        mean, deviation, _ = self.pool.levels[slot, source_contrast][..., None, None, None].unbind(1)
-        if jitter:  # a scan's statistics move with its coverage and its lesions
-            mean = mean + 0.1 * deviation * self._normal(len(slot))
-            deviation = deviation * (0.08 * self._normal(len(slot))).exp()
-        stack = standardise(source.clone(), mean, deviation) * tissue
-        centre = tissue.shape[1] // 2
-        mask = tissue[:, centre : centre + 1] & (target > 0)
-        peak = self.pool.levels[slot, target_contrast, 2].view(-1, 1, 1, 1)
-        return Batch(stack, target * mask, mask, peak, task, source_contrast)
+    def _sources(self, planes: Planes) -> list[tuple[Tensor, Tensor]]:
+        """Each source's slices as a view, and its contrast as [1]."""
+        context = len(self._levels)
+        return list(zip(planes.values[:, :-1].split(context, 1), planes.contrast[:-1:context, None], strict=True))
 
-    def _choose(self, odds: Tensor, size: int) -> Tensor:
-        ladder = odds.cumsum(0)
-        draws = torch.rand(size, device=self.device) * ladder[-1]
-        return torch.searchsorted(ladder, draws, right=True).clamp(max=len(odds) - 1)
+    def _batch(self, planes: Planes, levels: Tensor, slot: Tensor, task: Tensor, emphasis: Tensor) -> Batch:
+        stacks: list[Tensor] = []
+        tissue = planes.values[:, : len(self._levels)] > 0
+        for source, contrast in self._sources(planes):
+            mean, deviation, _ = levels[:, contrast, :, None, None].unbind(2)
+            stack = standardise(source.clone(), mean, deviation) * tissue
+            stacks.append(torch.where(source > 0, stack, stacks[0]) if stacks else stack)
+        first, contrast = planes.values[:, self._centre, None], planes.contrast[-1:]
+        is_ceiling = ~self.pool.present[slot][:, contrast, None, None] & (contrast == FLAIR)
+        # A healthy FLAIR is dark where the T1 shows fluid, and nowhere much above its median.
+        target = torch.where(is_ceiling, (2 * first).clamp(0.6, 1.3), planes.values[:, -1:])
+        mask = (first > 0) & (target > 0)
+        peak = torch.where(is_ceiling, 2.0, levels[:, contrast, 2, None, None])
+        return Batch(torch.cat(stacks, 1), target * mask, mask, peak, emphasis, is_ceiling, task, planes.contrast[0])
 
-    def _normal(self, size: int) -> Tensor:
-        return torch.randn(size, 1, 1, 1, device=self.device)
-
-    def _uniform(self, size: int) -> Tensor:
-        return torch.rand(size, 1, 1, 1, device=self.device)
-
-    def _sometimes(self, size: int, probability: float) -> Tensor:
-        return (self._uniform(size) < probability).float()
-
-    def _grid(self, bounds: Tensor) -> Tensor:
-        """Flipped patches that often end near the brain's edge, as the runtime's crops do. Half turn and zoom."""
-        size, side, full = len(bounds), self.recipe.patch, self.recipe.full_augmentation
+    def _grid(self, bounds: Tensor, dice: Dice) -> Tensor:
+        """Flipped patches that often end near the brain's edge, as the runtime's crops do. Some turn and zoom."""
+        side, full = self.recipe.patch, self.recipe.full_augmentation
         slack = ((bounds[..., 1] - bounds[..., 0] - side).abs() / 2 + EDGE_MARGIN) * full
-        centre = (bounds.mean(-1) + slack * (2 * torch.rand_like(slack) - 1)).floor() + 0.5
-        warped = self._sometimes(size, 0.5 * full)
-        angle = math.radians(10) * self._normal(size) * warped
-        zoom = 1 + 0.14 * (2 * self._uniform(size) - 1) * warped
+        centre = (bounds.mean(-1) + slack * dice.uniform(2, low=-1)).floor() + 0.5
+        warped = dice.chance(0.4 * full)
+        angle, zoom = math.radians(10) * dice.normal() * warped, 1 + 0.14 * dice.uniform(low=-1) * warped
         offsets = torch.arange(side, device=self.device) - (side - 1) / 2
-        y, x = offsets.view(1, -1, 1, 1) * zoom, offsets.view(1, 1, -1, 1) * zoom * (1 - 2 * self._sometimes(size, 0.5))
+        y, x = offsets.view(1, -1, 1, 1) * zoom, offsets.view(1, 1, -1, 1) * zoom * (1 - 2 * dice.chance(0.5))
         points = torch.cat([y * angle.cos() + x * angle.sin(), x * angle.cos() - y * angle.sin()], dim=-1)
-        return ((2 * (points + centre[:, None, None]) + 1) / self.canvas - 1).flip(-1)
+        return ((2 * (points + centre[:, None, None]) + 1) / self._canvas - 1).flip(-1)
 
-    def _degrade(self, source: Tensor, target: Tensor, tissue: Tensor) -> tuple[Tensor, Tensor]:
-        """Other scanners: a bias field, gamma, thick slices along any axis, and noise."""
-        size = len(source)
+    def _warp(self, planes: Planes, grid: Tensor, dice: Dice) -> Planes:
+        """Sample the patch. Further sources are sometimes a little off."""
 
-        def bias_field(strength: float, probability: float) -> Tensor:
-            knots = strength * self._sometimes(size, probability) * torch.randn(size, 1, 3, 3, device=self.device)
-            return functional.interpolate(knots, source.shape[2:], mode="bicubic", align_corners=True).exp()
+        def sample(images: Tensor, grid: Tensor) -> Tensor:
+            tissue = functional.grid_sample(images, grid, "nearest", align_corners=False) > 0
+            return functional.grid_sample(images, grid, "bicubic", align_corners=False).clamp(min=TISSUE_FLOOR) * tissue
 
-        shared = bias_field(0.04, 0.5)
-        gamma = (0.25 * self._normal(size) * self._sometimes(size, 0.5)).exp()
-        source = source * shared * bias_field(0.04, 0.3)
-        source = 1 + (source.clamp(min=TISSUE_FLOOR) ** gamma - 1) / gamma
-        source = (source - 1) * tissue  # so that smoothing fades to typical tissue, not to black
-        for axis, window in ((1, (3, 1, 1)), (2, (1, 5, 1)), (3, (1, 1, 5))):
-            if source.shape[axis] >= max(window):
-                padding = tuple(side // 2 for side in window)
-                smooth = functional.avg_pool3d(source[:, None], window, 1, padding, count_include_pad=False)[:, 0]
-                source = source.lerp(smooth, self._sometimes(size, 0.06) * self._uniform(size).sqrt())
-        noise = 0.04 * self._uniform(size) * self._sometimes(size, 0.3) * torch.randn_like(source)
-        return source + 1 + noise, target * shared
+        def misaligned() -> Tensor:
+            chosen = dice.chance(MISALIGNED_CHANCE * self.recipe.full_augmentation)
+            return grid + chosen * MISALIGNMENT_MM * dice.normal(1, 1, 2) * 2 / self._canvas.flip(0)
+
+        first, *further = (source for source, _ in self._sources(planes))
+        patches = [sample(first, grid), *(sample(source, misaligned()) for source in further)]
+        return planes._replace(values=torch.cat([*patches, sample(planes.values[:, -1:], grid)], dim=1))
+
+    def _emphasis(self, planes: Planes, regions: Tensor, lesions: Tensor) -> Tensor:
+        def widened(where: Tensor) -> Tensor:
+            return functional.max_pool2d(where.float(), 5, 1, 2)
+
+        # Pressed to draw lesions that a T1 barely shows, a model would draw them on every dark speck.
+        shown = torch.where((planes.contrast[:-1] >= CONTRASTS.index("t2")).any(), 1.0, 0.25)
+        small = widened((lesions > 0.15) | (regions == BRIGHT_SPOT))
+        return TUMOUR_EMPHASIS * widened(regions == TUMOUR) + LESION_EMPHASIS * shown * small
+
+    def _change_scanner(self, planes: Planes, regions: Tensor, levels: Tensor, dice: Dice) -> None:
+        """In place. The levels follow each source's change, as they would if it had been scanned that way."""
+        sources, share = self._sources(planes), self.recipe.degraded_share
+        before = [_moments(source) for source, _ in sources]
+        loosen_mask(planes, len(self._levels), dice)
+        planes.values.mul_(scanners.bias_field(dice, planes.values.shape[2:], 0.5 * share))
+        for position, ((source, contrast), (mean, variance)) in enumerate(zip(sources, before, strict=True)):
+            is_t1 = contrast <= CONTRASTS.index(ENHANCED)
+            source.copy_(scanners.degrade(scanners.darken_fluid(source, regions, is_t1, dice), dice, share))
+            new_mean, new_variance = _moments(source)
+            levels[:, contrast, 0] += (new_mean - mean).clamp(-0.1, 0.1)
+            levels[:, contrast, 1] *= ((new_variance + 0.01) / (variance + 0.01)).sqrt().clamp(0.7, 1.4)
+            if position:
+                source.copy_(scanners.cut_short(source, dice))
+
+
+def _moments(source: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each slice's tissue, as [N, 1]."""
+    values = source.flatten(1)
+    count = values.sign().sum(1, keepdim=True).clamp(min=1)
+    mean = values.sum(1, keepdim=True) / count
+    return mean, values.square().sum(1, keepdim=True) / count - mean**2

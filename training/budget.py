@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ptrt.runtime.errors import AccuracyError
+from ptrt.runtime.core.errors import AccuracyError
 from ptrt.training.optimiser import Optimiser, Replayed
 
 WARM_UP_STEPS = 20

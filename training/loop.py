@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,25 @@ from tqdm import tqdm
 from ptrt.model import checkpoint
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.model.ranges import PeakRecorder
-from ptrt.runtime.errors import BackendUnavailable, BundleError, InputError, OutputError
-from ptrt.runtime.files import check_output, write_bytes, write_json
-from ptrt.runtime.pictures import picture_grid
-from ptrt.training.batches import Sampler
+from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError, OutputError
+from ptrt.runtime.core.files import check_output, write_bytes, write_json
+from ptrt.runtime.core.tasks import CONTRASTS, Task
+from ptrt.runtime.imaging.pictures import picture_grid
+from ptrt.training.batches import Part, Sampler
 from ptrt.training.budget import Budget, spend
+from ptrt.training.memory import keep_freed_memory
 from ptrt.training.objectives import total_loss
 from ptrt.training.optimiser import Optimiser
 from ptrt.training.pool import Pool
 from ptrt.training.presets import Recipe
-from ptrt.training.subjects import DEPTH, Split, split_subjects
+from ptrt.training.subjects import DEPTH, Split, can_teach, split_subjects
 from ptrt.training.validation import MAX_SUBJECTS, Validation, validate, validation_batches
 from ptrt.training.warm_start import warm_start
 
 RESUME_STATE = "resume.safetensors"
-SECONDS_BETWEEN_SAVES = {"cuda": 60, "cpu": 300}
-SLICES_PER_SUBJECT = 70
+SECONDS_BETWEEN_SAVES = {"cuda": 60, "cpu": 600}
+SLICES_PER_SUBJECT = 420
+PEAK_SLICES = 24
 
 
 def choose_device(name: str) -> torch.device:
@@ -51,6 +55,7 @@ def train(
 ) -> None:
     """Start a run, or with no recipe resume the one in `run`. `minutes` and `steps` count from now."""
     hardware = choose_device(device)
+    keep_freed_memory()
     saved, facts = _read_state(run) if recipe is None else ({}, {})
     if recipe is None:
         recipe, seed = Recipe.from_dict(facts["recipe"]), facts["seed"]
@@ -58,11 +63,23 @@ def train(
         raise OutputError(f"{run}: is not empty; pass --resume to continue its run, or choose another folder")
     check_output(run / checkpoint.CHECKPOINT, overwrite=True)
 
+    tasks = [Task.from_key(key) for key in recipe.architecture.tasks]
+    split = split_subjects(data, recipe.split, tasks)
+    taught = [task for task in tasks if any(can_teach(subject, task) for subject in split.training)]
+    if untaught := [task for task in tasks if task not in taught]:
+        if facts:
+            raise InputError(
+                f"{data}: has no subject for {untaught[0]}, which this run learns; resume on the same data"
+            )
+        say(f"learning the {len(taught)} tasks that these subjects have the contrasts for")
+    if not facts:
+        firsts = tuple(contrast for contrast in CONTRASTS if any(task.sources[0] == contrast for task in taught))
+        recipe = recipe.with_architecture(tasks=tuple(task.key for task in taught), labels=firsts)
+
     torch.manual_seed(seed)
     model = ProbBBDM(recipe.architecture)
     origin = warm_start(model, start_from, say) if start_from else facts.get("started_from")
 
-    split = split_subjects(data, recipe.split)
     names = {part: [subject.name for subject in subjects] for part, subjects in vars(split).items()}
     if leaked := set(facts.get("split", names)["training"]) & set(names["validation"] + names["test"]):
         raise InputError(f"{data}: {min(leaked)} was trained on but would now be held out; resume on the same data")
@@ -71,7 +88,7 @@ def train(
         say(f"left out for lack of a contrast: {', '.join(names['incomplete'])}")
 
     batch = recipe.batch if hardware.type == "cuda" else recipe.cpu_batch
-    slices = 1 if recipe.middle_slices_only else SLICES_PER_SUBJECT * len(recipe.architecture.tasks)
+    slices = 1 if recipe.middle_slices_only else min(SLICES_PER_SUBJECT, 70 * len(taught))
     epoch = max(1, len(split.training) * slices // batch)
     budget = Budget(**facts["budget"]) if facts else Budget(recipe.epochs * epoch)
     if minutes or steps:
@@ -108,8 +125,13 @@ def train(
         scores = "  ".join(f"{task} {s['ssim']:.1f}/{s['psnr']:.1f}" for task, s in validation.scores.items())
         say(f"step {budget.steps}, {progress['skipped']} not finite, SSIM/PSNR: {scores}")
 
+    def loss_of(draw: Callable[[], Part]) -> torch.Tensor:
+        with torch.autocast(hardware.type, enabled=False):
+            part = draw()
+        return total_loss(optimiser.model, part, recipe)
+
     def step() -> torch.Tensor:
-        return optimiser.step(lambda: total_loss(optimiser.model, sampler.draw(batch), recipe))
+        return optimiser.step(*(partial(loss_of, draw) for draw in sampler.parts(batch)))
 
     saved_at, validated_at = budget.seconds, budget.steps
     bar_format = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -142,9 +164,10 @@ def activation_peak(model: Any, sampler: Sampler) -> float:
     """The largest intermediate value on real slices, with the sampler's noise on."""
     with PeakRecorder() as recorder:
         for task in range(len(model.architecture.tasks)):
-            batch = validation_batches(sampler, task)[0].first(4)
-            noise = torch.randn(len(batch.task), model.architecture.steps, *batch.stack.shape[2:])
-            model(batch.stack, batch.task, noise.to(sampler.device))
+            for batch in validation_batches(sampler, task)[:1]:
+                stack = batch.stack[: max(1, PEAK_SLICES // len(sampler.tasks))]
+                noise = torch.randn(len(stack), model.architecture.steps, *stack.shape[2:])
+                model(stack, batch.task, noise.to(sampler.device))
     return recorder.peak
 
 
@@ -159,5 +182,7 @@ def _read_state(run: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
 
 def check_same_model(run: Path, recipe: Recipe) -> None:
     started = Recipe.from_dict(_read_state(run)[1]["recipe"]).architecture
-    if started != replace(recipe.architecture, latent_skip=started.latent_skip):  # no option sets that
+    asked, unset = recipe.architecture, ("latent_skip", "task_kernels", "labels", "tasks")
+    other_task = len(asked.tasks) == 1 and asked.tasks != started.tasks
+    if other_task or started != replace(asked, **{field: getattr(started, field) for field in unset}):
         raise InputError(f"{run}: was started with another preset, width or task; leave those options out to resume")

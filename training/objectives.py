@@ -1,110 +1,102 @@
-"""The training objectives: a model and a batch in, one loss out."""
+"""The training objectives: a model and one part of a batch in, one loss out."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ptrt.model import bridge
-from ptrt.model.classifier import CLASSES
 from ptrt.model.layers import Condition, fold, unfold
 from ptrt.model.prob_bbdm import ProbBBDM, kl_divergence
+from ptrt.runtime.core.tasks import CONTRASTS
 from ptrt.training import losses
-from ptrt.training.batches import Batch
+from ptrt.training.anatomy import box_mean
+from ptrt.training.batches import Part
 from ptrt.training.presets import Recipe
 
-SIDE_SHARE = 8  # one slice in this many also trains the latent and the indifference to cropping
-EARLY_STEP_WEIGHT = 0.2
+EARLY_STEP_WEIGHT = 0.4
 SPREAD_WEIGHT = 0.03
-SAMPLE_WEIGHT = 0.3
-EVIDENCE_WEIGHT = 0.05
-CROP_WEIGHT = 0.5
-CROP_PADDING = 16
+SAMPLE_WEIGHT = 0.6
+EVIDENCE_WEIGHT = 0.1
+CROP_WEIGHT = 1.0
+CROP_PADDING = 8
 
 
-def rollout_loss(model: ProbBBDM, batch: Batch, recipe: Recipe) -> Tensor:
-    """Run the real sampler, so that each step learns to improve on the model's own earlier estimate.
-
-    Every slice walks with the latent's mean. A few also walk with a posterior and a prior draw.
-    """
-    encoder, size = model.encoder, len(batch.task)
+def rollout_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
+    """Run the real sampler, so that each step learns to improve on the model's own earlier estimate."""
+    encoder, batch, condition = model.encoder, part.batch, Condition(part.batch.task)
     assert encoder is not None
-    few = batch.first(max(1, size // SIDE_SHARE))
-    count = len(few.task)
+    features, mean = encoder(batch.stack, condition)
+    log_deviation = encoder.prior(features, condition).float()
+    # The last step alone gives the encoder nearly the same gradient, so most parts stop there.
+    *early, last = model.walk(model.source_of(batch.stack), batch.task, mean, early_gradients=part.side_slices > 0)
+    result, scale = unfold(last), batch.mask / batch.peak
+    target = torch.where(batch.is_ceiling, result.detach().minimum(batch.target), batch.target)
 
-    features = encoder.body(fold(batch.stack), Condition(batch.task))
-    mean = encoder.mean(features, Condition(batch.task))
-    log_deviation = encoder.prior(features, Condition(batch.task)).float()
-    shift, log_ratio = encoder.posterior(mean[:count], fold(few.target), Condition(few.task))
-    deviation = log_deviation[:count].exp()
-    prior_u = deviation.detach() * torch.randn_like(shift)
-    u = torch.cat([deviation * (shift + log_ratio.exp() * torch.randn_like(shift)), prior_u])
+    loss = losses.reconstruction(result * scale, target * scale, recipe.detail_weight)
+    loss = loss + ((result - target).abs() * (scale * batch.emphasis)).mean()
+    if early and part.side_slices:
+        loss = loss + EARLY_STEP_WEIGHT * ((torch.stack(early) - fold(target)).abs() * fold(scale)).mean()
+    # σ learns the size of each pixel's error.
+    surprise = losses.laplace_surprise(result.detach() - target, unfold(log_deviation))
+    loss = loss + SPREAD_WEIGHT * (surprise * (batch.mask & ~batch.is_ceiling)).mean()
+    if not (count := part.side_slices):
+        return loss
 
-    def twice(part: Tensor) -> Tensor:
-        return torch.cat([part[:count]] * 2)
+    stack, target, scale, result = (images[:count] for images in (batch.stack, target, scale, result))
+    mean, deviation = mean[:count], log_deviation[:count].exp()
 
-    def with_draws(part: Tensor) -> Tensor:
-        return torch.cat([part, twice(part)])
+    def noise() -> Tensor:
+        return part.dice.normal(*deviation.shape[1:])[:count]
 
-    drawn = encoder.latent(twice(mean), u, Condition(twice(batch.task)))
-    source = with_draws(model.source_of(batch.stack))
-    is_drawn = (torch.arange(len(source), device=source.device) >= size).view(-1, 1, 1, 1)
-    noise = [torch.randn_like(source) * is_drawn for _ in range(model.architecture.steps - 1)]
-    estimates = model.walk(source, with_draws(batch.task), torch.cat([mean, drawn]), noise)
-
-    scale, target = batch.mask / batch.peak, batch.target / batch.peak
-    result = unfold(estimates[-1][:size])
-    default, (posterior, sample) = result * scale, (model.image(estimates[-1][size:], u) * twice(scale)).chunk(2)
-    loss = losses.reconstruction(default, target, recipe.detail_weight)
-    if early := estimates[:-1]:
-        errors = (torch.stack(early)[:, :size] - fold(batch.target)).abs() * fold(scale)
-        loss = loss + EARLY_STEP_WEIGHT * errors.mean()
-
-    # σ learns the size of each pixel's error, and a draw must move that pixel by its own u.
-    surprise = losses.laplace_surprise(result.detach() - batch.target, unfold(log_deviation))
-    astray = sample - default[:count].detach() - unfold(prior_u) * scale[:count]
-    evidence = (posterior - target[:count]).abs().mean() + recipe.kl_weight * kl_divergence(shift, log_ratio).mean()
-    loss = loss + SPREAD_WEIGHT * (surprise * batch.mask).mean() + SAMPLE_WEIGHT * astray.abs().mean()
-    loss = loss + EVIDENCE_WEIGHT * evidence
+    # A posterior draw must come nearer the target, and a prior draw must move each pixel by its own u.
+    shift, log_ratio = encoder.posterior(mean, fold(target), condition)
+    prior_u = deviation.detach() * noise()
+    u = torch.cat([deviation * (shift + log_ratio.exp() * noise()), prior_u])
+    guide = encoder.latent(torch.cat([mean, mean]), u, condition)
+    steps = [torch.cat([noise(), noise()]) for _ in early]
+    drawn = model.walk(torch.cat([model.source_of(stack)] * 2), batch.task, guide, steps)[-1]
+    posterior, sample = model.image(drawn, u).chunk(2)
+    evidence = ((posterior - target) * scale).abs().mean() + recipe.kl_weight * kl_divergence(shift, log_ratio).mean()
+    astray = (sample - result.detach() - unfold(prior_u)) * scale
+    loss = loss + EVIDENCE_WEIGHT * evidence + SAMPLE_WEIGHT * astray.abs().mean()
 
     # The runtime crops to the brain, so blank margins must not change the answer.
-    padded = model(functional.pad(few.stack, [CROP_PADDING] * 4), few.task)
-    uncropped = padded[..., CROP_PADDING:-CROP_PADDING, CROP_PADDING:-CROP_PADDING] * scale[:count]
-    return loss + CROP_WEIGHT * ((uncropped - default[:count]).square().mean((1, 2, 3)) + 1e-8).sqrt().mean()
+    margin = max(CROP_PADDING, model.architecture.stride)
+    uncropped = model(functional.pad(stack, [margin] * 4), batch.task)[..., margin:-margin, margin:-margin]
+    return loss + CROP_WEIGHT * (((uncropped - result) * scale).square().mean((1, 2, 3)) + 1e-8).sqrt().mean()
 
 
-def bridge_loss(model: ProbBBDM, batch: Batch, recipe: Recipe) -> Tensor:
+def bridge_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
     """BBDM's objective, L1 on x_m - x_0 at a random point of the forward bridge, plus the encoder's KL term."""
+    batch, dice = part.batch, part.dice
     source, target, condition = model.source_of(batch.stack), fold(batch.target), Condition(batch.task)
-    time = 0.001 + 0.998 * torch.rand(len(source), device=source.device)
-    variance = model.architecture.variance
-    state = bridge.diffuse(target, source, time.view(-1, 1, 1, 1), variance, torch.randn_like(source))
+    time = dice.uniform(low=0.001, high=0.999)
+    state = bridge.diffuse(target, source, time, model.architecture.variance, dice.normal(*source.shape[1:]))
     guide, divergence = None, source.new_zeros(())
     if (encoder := model.encoder) is not None:
-        features = encoder.body(fold(batch.stack), condition)
-        mean = encoder.mean(features, condition)
+        features, mean = encoder(batch.stack, condition)
         shift, log_ratio = encoder.posterior(mean, target, condition)
-        draw = shift + log_ratio.exp() * torch.randn_like(shift)
+        draw = shift + log_ratio.exp() * dice.normal(*shift.shape[1:])
         guide = encoder.latent(mean, encoder.prior(features, condition).exp() * draw, condition)
         divergence = kl_divergence(shift, log_ratio).mean()
-    return (model.denoise(state, time, batch.task, guide) - target).abs().mean() + recipe.kl_weight * divergence
+    error = model.denoise(state, time.flatten(), batch.task, guide) - target
+    return torch.where(batch.is_ceiling, error.relu(), error).abs().mean() + recipe.kl_weight * divergence
 
 
-def classifier_loss(model: ProbBBDM, batch: Batch) -> Tensor:
-    """Name the source's contrast. Some slices are smoothed like a template, and some scrambled into no contrast."""
-    centre = batch.stack.shape[1] // 2
-    slices = batch.stack[:, centre : centre + 1]
-    tissue = slices > 0
-    smoothing, scrambling, frequency, phase = torch.rand(4, len(slices), 1, 1, 1, device=slices.device)
-    smooth = functional.avg_pool2d(slices, 5, 1, 2) / functional.avg_pool2d(tissue.float(), 5, 1, 2).clamp(min=0.01)
-    slices = torch.where(smoothing < 0.2, smooth, slices)
-    foreign = torch.where(phase < 0.5, slices.roll(1, 0) + torch.rand_like(slices) * frequency, slices)
-    scrambled = 1 + 0.25 * torch.sin((15 + 25 * frequency) * foreign + 100 * phase)
-    is_scrambled = scrambling < 0.1
+def classifier_loss(model: ProbBBDM, part: Part) -> Tensor:
+    """Name the first source. Some slices are smoothed like a template, and some scrambled into no contrast."""
+    dice, labels = part.dice, model.architecture.labels
+    slices = part.batch.stack[:, model.architecture.context_slices // 2, None]
+    tissue, frequency, phase = slices > 0, dice.uniform(), dice.uniform()
+    slices = slices.lerp(box_mean(slices, 5) / box_mean(tissue.float(), 5).clamp(min=0.01), dice.chance(0.2))
+    foreign = torch.where(phase < 0.5, slices.roll(1, 0) + dice.uniform(*slices.shape[1:]) * frequency, slices)
+    scrambled, is_scrambled = 1 + 0.25 * torch.sin((15 + 25 * frequency) * foreign + 100 * phase), dice.chance(0.1) > 0
     logits = model.classifier(torch.where(is_scrambled, scrambled, slices) * tissue)
-    labels = torch.where(is_scrambled.flatten(), CLASSES - 1, batch.source_contrast)
-    return functional.cross_entropy(logits.float(), labels, label_smoothing=0.02)
+    label = sum((part.batch.source_contrast == CONTRASTS.index(name)) * at for at, name in enumerate(labels))
+    wanted = torch.where(is_scrambled.flatten(), len(labels), label)
+    return functional.cross_entropy(logits.float(), wanted, label_smoothing=0.02)
 
 
-def total_loss(model: ProbBBDM, batch: Batch, recipe: Recipe) -> Tensor:
+def total_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
     objective = {"rollout": rollout_loss, "bridge": bridge_loss}[recipe.objective]
-    return objective(model, batch, recipe) + 0.02 * classifier_loss(model, batch)
+    return objective(model, part, recipe) + 0.02 * classifier_loss(model, part)

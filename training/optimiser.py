@@ -3,17 +3,21 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ptrt.runtime.core.tasks import Task
 from ptrt.training.presets import Recipe
+from ptrt.training.task_terms import TaskTerms
 
 MUON_MOMENTUM = 0.95
 MUON_MIN_CHANNELS = 16
 ADAM_SHARE_OF_MUON_RATE = 0.15
+TASK_TERM_GAIN = 2.0
 EMA_DECAY = 0.999
 EAGER_STEPS = 3  # cuDNN picks its kernels in these, which it cannot do under capture
 
@@ -22,10 +26,15 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Five Newton-Schulz steps on a batch, with the coefficients of Jordan et al., Muon, 2024."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(torch.bfloat16 if uses_bfloat16(x.device) else x.dtype)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    # Each step multiplies x by a polynomial of its Gram matrix, so all five can work on that smaller matrix.
+    gram, identity = x @ x.mT, torch.eye(x.shape[1], device=x.device)
+    product = None
+    for step in range(5):
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315).add_(identity, alpha=3.4445)
+        product = factor if product is None else factor @ product
+        gram = factor @ gram @ factor if step < 4 else gram
+    x = product @ x
     return x.mT if tall else x
 
 
@@ -35,6 +44,15 @@ def uses_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@cache
+def _workers(count: int, threads_each: int) -> ThreadPoolExecutor:
+    def limit_threads() -> None:
+        torch.get_num_threads()  # a thread's first call takes the process's setting, which must not come later
+        torch.set_num_threads(threads_each)
+
+    return ThreadPoolExecutor(count, initializer=limit_threads)
 
 
 class Optimiser:
@@ -49,7 +67,15 @@ class Optimiser:
 
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         others: list[Tensor] = []
+        shape = recipe.architecture
+        by_task = [p for name, p in model.named_parameters() if name.endswith(("task_bias", "task_weight"))]
+        self.terms = None
+        if shape.task_kernels and by_task:
+            self.terms = TaskTerms(by_task, [Task.from_key(key) for key in shape.tasks])
+            others.append(self.terms.change)
         for parameter in self.parameters:
+            if self.terms and any(parameter is row for row in by_task):
+                continue
             is_matrix = parameter.ndim == 4 and min(parameter.shape[:2]) >= MUON_MIN_CHANNELS
             (by_shape[parameter.shape] if is_matrix and recipe.optimiser == "muon" else others).append(parameter)
         self.groups = list(by_shape.values())
@@ -72,20 +98,30 @@ class Optimiser:
         everything = [*self.parameters, *self.average.parameters(), *self.momenta, *adam, self.steps, self.skipped]
         return {str(index): tensor.detach() for index, tensor in enumerate(everything)}
 
-    def step(self, compute_loss: Callable[[], Tensor]) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16(self.device)):
-            loss = compute_loss()
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        self._update(gradients)
-        return loss.detach()
+    def step(self, *compute_losses: Callable[[], Tensor]) -> Tensor:
+        """Descend the mean of the losses. A CPU gives each its own threads, which beats sharing small layers."""
+
+        def differentiate(compute_loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16(self.device)):
+                loss = compute_loss()
+            gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+        threads = torch.get_num_threads() if self.device.type == "cpu" else 1
+        workers = min(threads, len(compute_losses))
+        run = _workers(workers, threads // workers).map if workers > 1 else map
+        losses, (flat, *others) = zip(*run(differentiate, compute_losses), strict=True)
+        for other in others:
+            flat += other
+        self._update(flat.div_(len(losses)))
+        return torch.stack(losses).mean()
 
     @torch.no_grad()
-    def _update(self, gradients: tuple[Tensor, ...]) -> None:
+    def _update(self, flat: Tensor) -> None:
         # A graph cannot branch, so a non-finite step is counted and given no gradient.
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
         norm = flat.norm()
         self.skipped += ~norm.isfinite()
-        flat = torch.where(norm.isfinite(), flat / norm.clamp(min=1), 0)
+        flat = flat.nan_to_num_(0, 0, 0).mul_(norm.isfinite() / norm.nan_to_num(1).clamp(min=1))
         pieces = flat.split([parameter.numel() for parameter in self.parameters])
         gradient_of = {p: piece.view(p.shape) for p, piece in zip(self.parameters, pieces, strict=True)}
 
@@ -95,9 +131,13 @@ class Optimiser:
             direction = orthogonalise(gradient.lerp_(momentum, MUON_MOMENTUM).flatten(2)).reshape(gradient.shape)
             torch._foreach_mul_(group, 1 - self.rate * self.recipe.weight_decay)
             torch._foreach_sub_(group, list(direction.float() * self.rate))
+        if self.terms:
+            gradient_of[self.terms.change] = self.terms.gradient(gradient_of)
         for parameter in self.adam.state:
             parameter.grad = gradient_of[parameter]
         self.adam.step()
+        if self.terms:
+            self.terms.apply(TASK_TERM_GAIN)
 
         self.steps += 1
         forget = (20 / (self.steps + 19)).clamp(min=1 - EMA_DECAY)

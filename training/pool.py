@@ -1,5 +1,6 @@
 """A bounded pool of subjects on the training device. A cohort that does not fit rotates through it."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -8,12 +9,12 @@ from itertools import count, islice
 
 import torch
 
-from ptrt.runtime.contrasts import CONTRASTS
-from ptrt.runtime.datasets import Subject
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.catalogue.subjects import Subject
+from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.core.threads import granted_threads
 from ptrt.training.subjects import CANVAS, Block, load_block
 
-CPU_POOL_BYTES = 2 * 2**30
+CPU_POOL_BYTES = 7 * 2**29
 GPU_POOL_SHARE = 0.25
 STEPS_PER_SWAP = 10
 
@@ -24,9 +25,12 @@ class Pool:
     def __init__(self, subjects: list[Subject], depth: int, device: torch.device, seed: int = 0) -> None:
         on_gpu = device.type == "cuda"
         budget = GPU_POOL_SHARE * torch.cuda.mem_get_info(device)[0] if on_gpu else CPU_POOL_BYTES
-        slots = min(len(subjects), max(1, int(budget // (2 * depth * len(CONTRASTS) * CANVAS[0] * CANVAS[1]))))
-        self.planes = torch.zeros((slots, depth, len(CONTRASTS), *CANVAS), dtype=torch.float16, device=device)
+        shape = (depth, len(CONTRASTS) + 1, *CANVAS)
+        slots = min(len(subjects), max(1, int(budget // (2 * math.prod(shape)))))
+        self.planes = torch.zeros((slots, *shape), dtype=torch.float16, device=device)
         self.levels = torch.zeros((slots, len(CONTRASTS), 3), device=device)
+        self.present = torch.zeros((slots, len(CONTRASTS)), dtype=torch.bool, device=device)
+        self.healthy = torch.zeros(slots, dtype=torch.bool, device=device)
         self.bounds = torch.zeros((slots, depth, 2, 2), device=device)
         """The first and last row, then column, of each slice's tissue."""
         self.odds = torch.zeros((slots, depth), device=device)
@@ -56,8 +60,9 @@ class Pool:
         self._request(1)
         self._swaps += 1
         self.planes[slot], self.levels[slot] = torch.from_numpy(block.planes), torch.from_numpy(block.levels)
-        tissue = self.planes[slot].amin(dim=1) > 0
-        self.odds[slot] = tissue.sum((1, 2)).sqrt()
+        self.present[slot], self.healthy[slot] = torch.from_numpy(block.present), block.healthy
+        tissue = self.planes[slot, :, block.present.nonzero()[0].tolist()].amin(dim=1) > 0
+        self.odds[slot] = tissue.sum((1, 2)) ** 0.75
         for axis, occupied in enumerate((tissue.any(2).byte(), tissue.any(1).byte())):
             self.bounds[slot, :, axis, 0] = occupied.argmax(1)
             self.bounds[slot, :, axis, 1] = occupied.shape[1] - 1 - occupied.flip(1).argmax(1)

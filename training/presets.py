@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ptrt.model.architecture import Architecture, Levels
-from ptrt.runtime.contrasts import ALL_TASKS, PAPER_TASKS
+from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, PAPER_TASKS
 
 FINE_TUNING_RATE = 0.15
 FINE_TUNING_DEGRADED = 0.3
@@ -20,8 +20,8 @@ class Recipe:
     learning_rate: float = 0.01
     weight_decay: float = 0.05
     batch: int = 64
-    cpu_batch: int = 8
-    patch: int = 128
+    cpu_batch: int = 12
+    patch: int = 112
     epochs: int = 200
     middle_slices_only: bool = False
     full_augmentation: bool = True
@@ -32,6 +32,8 @@ class Recipe:
     """The shares of subjects held out for validation and for testing."""
     detail_weight: float = 0.2
     kl_weight: float = 0.01
+    lesion_share: float = 0.5
+    """Of the slices, those that get planted lesions, under full augmentation."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -74,6 +76,8 @@ PRESETS = {
             encoder=Levels((64, 128, 128), down=(1, 1, 6), up=(1, 2)),
             denoiser=Levels((32, 64), down=(0, 0), up=(1,)),
             latent_skip=True,
+            task_kernels=True,
+            labels=CONTRASTS,
         )
     ),
     "base": Recipe(
@@ -83,6 +87,8 @@ PRESETS = {
             denoiser=Levels((64, 128), down=(1, 1), up=(1,)),
             guide_width=64,
             latent_skip=True,
+            task_kernels=True,
+            labels=CONTRASTS,
         ),
         epochs=60,
     ),
@@ -94,6 +100,7 @@ PRESETS = {
             bbdm_denoiser=True,
             context_slices=1,
             variance=1.0,
+            labels=CONTRASTS,
         ),
         objective="bridge",
         optimiser="adam",

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ptrt.runtime.brain import find_brain
-from ptrt.runtime.contrasts import CONTRASTS
-from ptrt.runtime.datasets import Subject, subject_groups
-from ptrt.runtime.errors import InputError
-from ptrt.runtime.geometry import axial_view, model_shape, resample_inside
-from ptrt.runtime.scans import read_real_scans
+from ptrt.runtime.catalogue.subjects import Subject, subject_groups
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.tasks import CONTRASTS, Task
+from ptrt.runtime.formats.names import LABELS
+from ptrt.runtime.formats.volumes import read_real_scans
+from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.geometry import axial_view, model_shape, resample_inside
+from ptrt.training.regions import find_regions
 
 CANVAS = (208, 176)
 DEPTH = 80
@@ -25,26 +27,38 @@ class Split:
     validation: list[Subject]
     test: list[Subject]
     incomplete: list[Subject]
-    """Left out, for lack of a contrast."""
+    """Left out, since no task can use them."""
 
 
-def split_subjects(root: Path, shares: tuple[float, float]) -> Split:
+def can_teach(subject: Subject, task: Task) -> bool:
+    return subject.scans.keys() >= {*task.sources, task.target}
+
+
+def may_bound(subject: Subject, task: Task) -> bool:
+    """Whether it can show what a FLAIR is not, should its labels turn out to be empty."""
+    return task.target == "flair" and task.sources == ("t1",) and subject.scans.keys() >= {"t1", LABELS}
+
+
+def split_subjects(root: Path, shares: tuple[float, float], tasks: list[Task]) -> Split:
     """Follow train/ and val/ folders if both exist, else split by a hash of each subject's name."""
     groups = subject_groups(root)
-    complete = [[subject for subject in group if subject.scans.keys() >= set(CONTRASTS)] for group in groups]
-    incomplete = [subject for group in groups for subject in group if not subject.scans.keys() >= set(CONTRASTS)]
+    paired = [[subject for subject in group if any(can_teach(subject, task) for task in tasks)] for group in groups]
+    bounding = [s for s in groups[0] if s not in paired[0] and any(may_bound(s, task) for task in tasks)]
+    used = {subject.name for group in (*paired, bounding) for subject in group}
+    incomplete = [subject for group in groups for subject in group if subject.name not in used]
     if len(groups) == 2:
-        split = Split(complete[0], complete[1], [], incomplete)
+        split = Split(paired[0], paired[1], [], incomplete)
     else:
-        ranked = sorted(complete[0], key=lambda subject: hashlib.sha256(subject.name.encode()).digest())
+        ranked = sorted(paired[0], key=lambda subject: hashlib.sha256(subject.name.encode()).digest())
         validation = max(1, round(shares[0] * len(ranked)))
         held_out = validation + round(shares[1] * len(ranked))
         split = Split(ranked[held_out:], ranked[:validation], ranked[validation:held_out], incomplete)
     if not split.training or not split.validation:
         raise InputError(
-            f"{root}: needs one subject to train on and one to validate on, each with T1, T2 and FLAIR, "
+            f"{root}: needs one subject to train on and one to validate on, each with two contrasts or more, "
             "named like SUBJECT_t1.nii.gz or SUBJECT-t1n.nii.gz"
         )
+    split.training.extend(bounding)
     if shared := {subject.name for subject in split.training} & {subject.name for subject in split.validation}:
         raise InputError(f"{root}: {min(shared)} is in both train/ and val/; keep it in one")
     return split
@@ -53,36 +67,69 @@ def split_subjects(root: Path, shares: tuple[float, float]) -> Split:
 @dataclass(frozen=True)
 class Block:
     planes: np.ndarray
-    """[depth, contrast, *CANVAS], 2 mm apart, each contrast over its brain's median, and zero outside it."""
+    """[depth, contrast + 1, *CANVAS], 2 mm apart.
+
+    Each contrast is over its brain's median, and zero outside the brain or if missing. The last holds the regions.
+    """
     levels: np.ndarray
     """[contrast, 3]: mean, standard deviation and 99.9th percentile, on that scale."""
+    present: np.ndarray
+    """[contrast]."""
+    healthy: bool
+    """Whether it has a label file with no label in it."""
 
 
 def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
     """Slices around the brain's centre, or with depth 1 the scan's middle slice. `phase` picks odd or even slices."""
-    scans = read_real_scans([subject.scans[contrast] for contrast in CONTRASTS])
-    brains = [find_brain(scan) for scan in scans]
-    spacing = brains[0].spacing
-    start = np.min([[side.start for side in brain.box] for brain in brains], axis=0)
-    shape = tuple(np.max([[side.stop for side in brain.box] for brain in brains], axis=0) - start)
+    kinds = [kind for kind in (*CONTRASTS, LABELS) if kind in subject.scans]
+    scans = dict(zip(kinds, read_real_scans([subject.scans[kind] for kind in kinds]), strict=True))
+    labels, first = scans.pop(LABELS, None), scans[kinds[0]]
+    brains = {contrast: find_brain(scan) for contrast, scan in scans.items()}
+    spacing = brains[kinds[0]].spacing
+    start = np.min([[side.start for side in brain.box] for brain in brains.values()], axis=0)
+    stop = np.max([[side.stop for side in brain.box] for brain in brains.values()], axis=0)
+    shape = tuple(stop - start)
 
-    middle = len(axial_view(scans[0].voxels, scans[0].affine)) // 2 - start[0]
+    middle = len(axial_view(first.voxels, first.affine)) // 2 - start[0]
     centre = middle if depth == 1 else shape[0] // 2 + phase
-    wanted = np.floor(centre + (np.arange(depth) - depth // 2) * SLICE_MM / spacing[0] + 0.5).astype(int)
-    present = (wanted >= 0) & (wanted < shape[0])
+    wanted = centre + (np.arange(depth) - depth // 2) * SLICE_MM / spacing[0]
+    covered = (wanted >= -0.5) & (wanted < shape[0] - 0.5)
 
-    planes, levels = np.zeros((depth, len(CONTRASTS), *CANVAS), np.float16), []
-    for channel, (scan, brain) in enumerate(zip(scans, brains, strict=True)):
+    def placed(volume: np.ndarray) -> np.ndarray:
+        planes = np.zeros((depth, *CANVAS), np.float32)
+        planes[covered] = _on_canvas(_at_model_resolution(_slices_at(volume, wanted[covered], spacing[0]), spacing))
+        return planes
+
+    images, levels = {}, np.ones((len(CONTRASTS), 3), np.float32)
+    for contrast, brain in brains.items():
         median, mean, deviation = brain.levels
+        if brain.stripped:
+            raise InputError(f"{scans[contrast].name}: shows a whole head; train on scans with the skull stripped")
         if median < deviation / 2:
-            raise InputError(f"{scan.name}: is z-scored or mostly negative; train on the original intensities")
+            raise InputError(f"{scans[contrast].name}: is z-scored or mostly negative; train on the original values")
         volume = np.zeros(shape, np.float32)
         inside = tuple(slice(side.start - at, side.stop - at) for side, at in zip(brain.box, start, strict=True))
         volume[inside] = (brain.values() / median).clip(TISSUE_FLOOR, 16) * brain.mask
         sample = volume[:, ::2, ::2]
-        levels.append((mean / median, deviation / median, np.percentile(sample[sample > 0], 99.9)))
-        planes[present, channel] = _on_canvas(_at_model_resolution(volume[wanted[present]], spacing))
-    return Block(planes, np.array(levels, np.float32))
+        levels[CONTRASTS.index(contrast)] = mean / median, deviation / median, np.percentile(sample[sample > 0], 99.9)
+        images[contrast] = placed(volume)
+
+    blank = np.zeros((depth, *CANVAS), np.float32)
+    labelled = None if labels is None else axial_view(labels.voxels, labels.affine)[tuple(map(slice, start, stop))] > 0
+    regions = find_regions(images, (blank if labelled is None else placed(labelled.astype(np.float32))) > 0)
+    planes = np.stack([*(images.get(contrast, blank) for contrast in CONTRASTS), regions], axis=1, dtype=np.float16)
+    present = np.array([contrast in images for contrast in CONTRASTS])
+    return Block(planes, levels, present, healthy=labelled is not None and not labelled.any())
+
+
+def _slices_at(volume: np.ndarray, positions: np.ndarray, slice_mm: float) -> np.ndarray:
+    """The nearest slices, or where slices are thick a blend of two, as the runtime makes a slice's neighbours."""
+    nearest = volume[np.floor(positions + 0.5).astype(int)]
+    if slice_mm <= 1.25 * SLICE_MM:
+        return nearest
+    below, above = (volume[ends(positions).astype(int).clip(0, len(volume) - 1)] for ends in (np.floor, np.ceil))
+    blend = below + (above - below) * (positions % 1).astype(np.float32)[:, None, None]
+    return np.where((below > 0) & (above > 0), blend, nearest)
 
 
 def _at_model_resolution(planes: np.ndarray, spacing: np.ndarray) -> np.ndarray:

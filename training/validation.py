@@ -11,7 +11,8 @@ from ptrt.training import losses
 from ptrt.training.batches import Batch, Sampler
 
 MAX_SUBJECTS = 200
-SLICES_PER_TASK = 24
+SLICES = 224
+MOST_SLICES_PER_TASK = 24
 CHUNK = 8
 
 
@@ -20,7 +21,7 @@ class Validation:
     scores: dict[str, dict[str, float]]
     """By task: SSIM in %, PSNR in dB, and the ratio of synthetic to real gradient."""
     picture: list[list[np.ndarray]]
-    """A row per task: source, synthetic, real."""
+    """A row per task: first source, synthetic, real."""
 
     @property
     def mean_ssim(self) -> float:
@@ -28,25 +29,27 @@ class Validation:
 
 
 def validation_batches(sampler: Sampler, task: int) -> list[Batch]:
-    """Slices near the middle of every subject in the sampler's pool."""
-    slots, depth = sampler.pool.odds.shape
-    per_subject = min(depth, -(-SLICES_PER_TASK // slots), 5)
+    """Slices near the middle of every subject in the sampler's pool who has the task's contrasts."""
+    slots, depth = sampler.subject_odds()[task].nonzero()[:, 0], sampler.pool.odds.shape[1]
+    wanted = min(MOST_SLICES_PER_TASK, SLICES // len(sampler.tasks))
+    per_subject = min(depth, -(-wanted // max(1, len(slots))), 5)
     depths = depth // 2 + (torch.arange(per_subject, device=sampler.device) - per_subject // 2) * 6
-    pairs = torch.cartesian_prod(depths, torch.arange(slots, device=sampler.device))
+    pairs = torch.cartesian_prod(depths, slots)
     pairs = pairs[sampler.pool.odds[pairs[:, 1], pairs[:, 0]] > 0]
-    return [sampler.plain(part[:, 1], part[:, 0], torch.full_like(part[:, 0], task)) for part in pairs.split(CHUNK)]
+    return [sampler.plain(part[:, 1], part[:, 0], task) for part in pairs.split(CHUNK) if len(part)]
 
 
 @torch.no_grad()
 def validate(model: Callable[[Tensor, Tensor], Tensor], sampler: Sampler) -> Validation:
     scores, picture = {}, []
     for index, task in enumerate(sampler.recipe.architecture.tasks):
-        batches = validation_batches(sampler, index)
+        if not (batches := validation_batches(sampler, index)):
+            continue
         results = [model(batch.stack, batch.task) * batch.mask for batch in batches]
         rows = torch.cat([_scores(result, batch) for result, batch in zip(results, batches, strict=True)])
         scores[task] = dict(zip(("ssim", "psnr", "detail"), rows.mean(0).tolist(), strict=True))
         shown = batches[0]
-        images = (shown.stack[0, shown.stack.shape[1] // 2], results[0][0, 0], shown.target[0, 0])
+        images = (shown.stack[0, sampler.recipe.architecture.context_slices // 2], results[0][0, 0], shown.target[0, 0])
         picture.append([image.cpu().numpy() for image in images])
     return Validation(scores, picture)
 

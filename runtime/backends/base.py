@@ -14,14 +14,17 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from ptrt.runtime.agreement import REQUIRED_DB, compare
-from ptrt.runtime.bundle import PROBE, Bundle, Graph
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.errors import AccuracyError, PtrtError
-from ptrt.runtime.probe import PROBE_DRAW, read_probe
-from ptrt.runtime.slices import Draw, Slices, Window, plan_windows
+from ptrt.runtime.backends.registry import BACKENDS
+from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
+from ptrt.runtime.bundle.graphs import Graph
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.bundle.probe import PROBE_DRAW, read_probe
+from ptrt.runtime.core.errors import AccuracyError, PtrtError
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.imaging.slices import Draw, Slices, Window, plan_windows
 
 INT8_PROBE_SLACK_DB = 3.0
+DEVIATION_PROBE_DB = 20.0
 
 Job = TypeVar("Job")
 Opened = TypeVar("Opened", bound="Backend")
@@ -40,8 +43,8 @@ class Settings:
 
 def clear_around(out: np.ndarray, window: Window) -> None:
     """Zero the window's slices, unless it covers them. Whole rows of bytes clear faster than the margins alone."""
-    if window.shape[1:] != out.shape[1:]:
-        out[window.z].view(np.uint8).fill(0)
+    if window.shape[1:] != out.shape[2:]:
+        out[:, window.z].view(np.uint8).fill(0)
 
 
 class Backend(ABC):
@@ -64,10 +67,20 @@ class Backend(ABC):
 
     @abstractmethod
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
-        """Run each window, and hand its answer to `_paste`. Until then, its slices of `out` are stale."""
+        """Run each window, and hand its answers to `_paste`. Until then, its slices of `out` are stale.
+
+        `out` is [outputs, N, H, W], for the first one or two of the network's outputs.
+        """
 
     def graph(self, task: Task, noisy: bool = False) -> Graph:
-        return Graph(task, self.precision, noisy)
+        """The best of the kinds that it runs, among those that the bundle has."""
+        graphs = [Graph(task, kind, noisy) for kind in self._kinds()]
+        return next(filter(self.bundle.has, graphs), graphs[-1])
+
+    def _kinds(self) -> tuple[str, ...]:
+        """Code that measures graphs may give any kind as the precision."""
+        entry = BACKENDS.get(self.name)
+        return (entry.kinds if entry else {}).get(self.precision, (self.precision,))
 
     def windows(self, slices: Slices) -> list[Window]:
         """The crop moves the answer a little, so it is the back end's own whatever the batch size."""
@@ -85,9 +98,12 @@ class Backend(ABC):
                 recorded = self.bundle.measured(graph)["probe_db"]
                 # INT8 is gated on real scans. Here it must do as well as it did there, which saturating CPUs do not.
                 required = recorded - INT8_PROBE_SLACK_DB if self.precision == "int8" else REQUIRED_DB[self.precision]
-                slices, expected = read_probe(self.bundle.path(PROBE), task, noisy)
-                answer = self.run_unproven(slices, task, PROBE_DRAW if noisy else None)
-                found = compare(expected, answer, slices.mask).decibels
+                slices, image, deviation = read_probe(self.bundle, task, noisy)
+                answers = self._outputs(slices, task, PROBE_DRAW if noisy else None, len(self.network.outputs))
+                found = compare(image, answers[0], slices.mask).decibels
+                if deviation is not None and found >= required:
+                    spread = compare(deviation, answers[1], slices.mask).decibels
+                    found, required = (spread, DEVIATION_PROBE_DB) if spread < DEVIATION_PROBE_DB else (found, required)
                 if found < required:
                     raise AccuracyError(
                         f"{self.name} in {self.precision} fails the bundle's probe on this machine "
@@ -101,18 +117,28 @@ class Backend(ABC):
         self.prove(task, draw is not None)
         return self.run_unproven(slices, task, draw)
 
+    def run_with_deviation(self, slices: Slices, task: Task) -> np.ndarray:
+        """[2, N, H, W]: the image, and the error that the model expects of it."""
+        self.prove(task)
+        return self._outputs(slices, task, None, 2)
+
     def run_unproven(
         self, slices: Slices, task: Task, draw: Draw | None = None, windows: list[Window] | None = None
     ) -> np.ndarray:
         """For code that measures a graph itself. `windows` replaces the back end's own crops."""
+        return self._outputs(slices, task, draw, 1, windows)[0]
+
+    def _outputs(
+        self, slices: Slices, task: Task, draw: Draw | None, count: int, windows: list[Window] | None = None
+    ) -> np.ndarray:
         with self._turn:
             if self._closed:
                 raise PtrtError(f"the {self.name} back end is closed")
-            out, windows = self._recycled(slices.mask.shape), windows or self.windows(slices)
-            skipped = np.ones(len(out), bool)
+            out, windows = self._recycled((count, *slices.mask.shape)), windows or self.windows(slices)
+            skipped = np.ones(len(slices.mask), bool)
             for window in windows:
                 skipped[window.z] = False
-            out[skipped] = 0
+            out[:, skipped] = 0
             self._compute(self.graph(task, draw is not None), slices, windows, draw, out)
         return out
 
@@ -128,19 +154,21 @@ class Backend(ABC):
 
     def inputs(self, slices: Slices, window: Window, draw: Draw | None) -> dict[str, np.ndarray]:
         """The graph's inputs for a window, in host memory."""
-        inputs = {"stack": np.array(slices.stacks[window.z, :, window.y, window.x], order="C")}
+        inputs = {"stack": slices.stack_of(window)}
         if draw is not None:
             count, height, width = window.shape
             inputs["noise"] = np.empty((count, self.network.steps, height, width), np.float32)
             draw.fill(inputs["noise"], slices, window, brain_only=self.network.croppable)
         return inputs
 
-    def _paste(self, out: np.ndarray, window: Window, answer: np.ndarray, *, cleared: bool = False) -> None:
-        if not np.isfinite(answer).all():
+    def _paste(self, out: np.ndarray, window: Window, answers: Sequence[np.ndarray], *, cleared: bool = False) -> None:
+        answers = answers[: len(out)]
+        if not all(np.isfinite(answer).all() for answer in answers):
             raise AccuracyError(f"{self.name} in {self.precision} gave values that are not finite; try --backend cpu")
         if not cleared:
             clear_around(out, window)
-        out[window] = answer.reshape(window.shape)
+        for output, answer in zip(out, answers, strict=True):
+            output[window] = answer.reshape(window.shape)
 
     def _in_parallel(self, work: Callable[[Job], None], jobs: Sequence[Job], threads: int) -> None:
         """Returns or raises only when no job is still running."""

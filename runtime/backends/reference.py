@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from ptrt.runtime.backends.base import Backend, Settings
-from ptrt.runtime.bundle import WEIGHTS, Bundle, Graph
-from ptrt.runtime.errors import require
-from ptrt.runtime.slices import Draw, Slices, Window
+from ptrt.runtime.bundle.graphs import Graph
+from ptrt.runtime.bundle.manifest import WEIGHTS, Bundle
+from ptrt.runtime.core.errors import require
+from ptrt.runtime.imaging.slices import Draw, Slices, Window
 
 
 def load_torch_model(bundle: Bundle) -> Any:
@@ -36,6 +37,7 @@ class TorchBackend(Backend):
                     inputs = {
                         name: torch.from_numpy(array) for name, array in self.inputs(slices, window, draw).items()
                     }
-                    self._paste(out, window, self.model(task=task, **inputs).numpy())
+                    answers = self.model.outputs(task=task, **inputs, with_deviation=len(out) > 1)
+                    self._paste(out, window, [answer.numpy() for answer in answers])
         finally:
             torch.set_num_threads(callers_threads)

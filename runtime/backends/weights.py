@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from ptrt.runtime.bundle import MANIFEST, WEIGHTS, Bundle
-from ptrt.runtime.errors import BundleError
+from ptrt.runtime.bundle.manifest import MANIFEST, WEIGHTS, Bundle
+from ptrt.runtime.core.errors import BundleError
 
 
 def load_weights(source: Path | None, **changes: Any) -> tuple[Any, dict[str, Any]]:

@@ -7,8 +7,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from ptrt.runtime.bundle import Bundle
-from ptrt.runtime.choices import check_sampling
+from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.cohort import bids, summary
 from ptrt.runtime.cohort.discovery import refuse_real_scans_in
 from ptrt.runtime.cohort.executors import on_dask, on_threads
@@ -16,8 +15,9 @@ from ptrt.runtime.cohort.planning import Case, make_plan
 from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, Record
 from ptrt.runtime.cohort.request import ModelChoice, Request
 from ptrt.runtime.cohort.store import RECORDS, Store, bytes_writer
-from ptrt.runtime.contrasts import CONTRASTS
-from ptrt.runtime.errors import InputError, OutputError
+from ptrt.runtime.core.choices import check_sampling
+from ptrt.runtime.core.errors import InputError, OutputError
+from ptrt.runtime.core.tasks import CONTRASTS
 
 Folder = str | PathLike[str]
 

@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ptrt.runtime.contrasts import scan_stem
-from ptrt.runtime.files import json_bytes
+from ptrt.runtime.core.files import json_bytes
+from ptrt.runtime.formats.names import scan_stem
 from ptrt.runtime.synthesis import Synthesis
 
 SUFFIXES = {"t1": "T1w", "t2": "T2w", "flair": "FLAIR"}

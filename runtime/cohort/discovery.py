@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ptrt.runtime.catalogue.subjects import scan_files
 from ptrt.runtime.cohort import bids
-from ptrt.runtime.contrasts import CONTRASTS, ENHANCED, LABELS, parse_name, scan_stem
-from ptrt.runtime.datasets import scan_files
-from ptrt.runtime.errors import InputError, OutputError
-from ptrt.runtime.nifti_writing import deviation_path
-from ptrt.runtime.scans import is_synthetic, open_image
+from ptrt.runtime.core.errors import InputError, OutputError
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED
+from ptrt.runtime.formats.names import LABELS, parse_name, scan_stem
+from ptrt.runtime.formats.nifti_writing import deviation_path
+from ptrt.runtime.formats.volumes import is_synthetic, open_image
 
 _SYNTHETIC = re.compile(r"(?:^|[_. ]|(?<!sub)(?<!ses)-)(?:synth(?:etic|sd)?|fake)(?![a-z0-9])", re.IGNORECASE)
 _LABELS = re.compile(

@@ -15,8 +15,8 @@ from ptrt.runtime.cohort.records import Record
 from ptrt.runtime.cohort.request import ModelChoice, Request
 from ptrt.runtime.cohort.store import Store
 from ptrt.runtime.cohort.worker import Worker, fail
-from ptrt.runtime.errors import BackendUnavailable, InputError, PtrtError, require
-from ptrt.runtime.threads import granted_threads
+from ptrt.runtime.core.errors import BackendUnavailable, InputError, PtrtError, require
+from ptrt.runtime.core.threads import granted_threads
 
 Execute = Callable[[Sequence[Case]], Iterator[list[Record]]]
 

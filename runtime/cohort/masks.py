@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from ptrt.runtime.catalogue.subjects import scan_files
 from ptrt.runtime.cohort import bids
 from ptrt.runtime.cohort.discovery import Found
-from ptrt.runtime.contrasts import scan_stem
-from ptrt.runtime.datasets import scan_files
-from ptrt.runtime.errors import InputError
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.names import scan_stem
 
 _MASK = re.compile(r"(?P<owner>.*?)[-_. ]*(?<![a-z0-9])(?P<brain>(?:brain|bet)[-_]?)?mask", re.IGNORECASE)
 

@@ -4,12 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ptrt.runtime.bundle import FP32, Bundle, Graph
+from ptrt.runtime.bundle.graphs import FP32, Graph
+from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.cohort.discovery import Found, discover
 from ptrt.runtime.cohort.masks import Masks
 from ptrt.runtime.cohort.request import Request
-from ptrt.runtime.contrasts import CONTRASTS, Task
-from ptrt.runtime.errors import BundleError, InputError
+from ptrt.runtime.core.errors import BundleError, InputError
+from ptrt.runtime.core.tasks import CONTRASTS, Task
 
 # For each target, best first, as measured on held-out subjects.
 BEST_SOURCES = {"t1": ("t2", "flair"), "t2": ("t1", "flair"), "flair": ("t2", "t1")}

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.request import Request
-from ptrt.runtime.scans import member_files, open_image
+from ptrt.runtime.formats.volumes import member_files, open_image
 
 DONE, FAILED, SKIPPED, PENDING = "done", "failed", "skipped", "pending"
 

@@ -18,8 +18,8 @@ from filelock import FileLock
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.records import DONE, FAILED, Record, Stamp, input_files, pending_record, stamp, unchanged
 from ptrt.runtime.cohort.request import Request
-from ptrt.runtime.errors import InputError, OutputError
-from ptrt.runtime.files import json_bytes
+from ptrt.runtime.core.errors import InputError, OutputError
+from ptrt.runtime.core.files import json_bytes
 
 RECORDS = "ptrt-records"
 Writer = Callable[[Path], object]

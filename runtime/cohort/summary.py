@@ -9,10 +9,10 @@ from pathlib import Path
 from ptrt.runtime.cohort.planning import Plan
 from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, SKIPPED, Record
 from ptrt.runtime.cohort.store import Store
-from ptrt.runtime.contrasts import scan_stem
-from ptrt.runtime.errors import OutputError
-from ptrt.runtime.files import check_output
-from ptrt.runtime.tables import csv_bytes
+from ptrt.runtime.core.errors import OutputError
+from ptrt.runtime.core.files import check_output
+from ptrt.runtime.core.tables import csv_bytes
+from ptrt.runtime.formats.names import scan_stem
 
 TABLE, PAGE = "summary.csv", "summary.html"
 _REPORTED = ("source_basis", "source_probability", "brain_ml", "skull_stripped", "backend", "precision", "device")

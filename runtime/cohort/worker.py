@@ -11,19 +11,20 @@ import numpy as np
 from nibabel import Nifti1Image
 from PIL import Image
 
+from ptrt.runtime.bundle.identification import SURE
 from ptrt.runtime.cohort import bids
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.records import DONE, FAILED, SKIPPED, Record, Stamp, input_files, pending_record, stamp
 from ptrt.runtime.cohort.request import ModelChoice, Request
 from ptrt.runtime.cohort.store import Occupied, Store, Writer, bytes_writer
-from ptrt.runtime.contrasts import Task
-from ptrt.runtime.errors import BundleError, InputError, PtrtError
-from ptrt.runtime.identification import SURE
-from ptrt.runtime.nifti_writing import write_nifti
-from ptrt.runtime.pictures import scan_picture
-from ptrt.runtime.sources import read_source
+from ptrt.runtime.core.errors import BundleError, InputError, PtrtError
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.formats.nifti_writing import write_nifti
+from ptrt.runtime.formats.sources import read_source
+from ptrt.runtime.imaging.pictures import scan_picture
+from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import Synthesis, Timings
-from ptrt.runtime.synthesizer import Job, Synthesizer
+from ptrt.runtime.synthesizer import Synthesizer
 
 USUAL_BRAIN_ML = (800, 2100)
 MOST_SCANS_AT_ONCE = 8

@@ -1,0 +1,64 @@
+"""The CPU's fastest path: ptrt's fused kernels for INT8 where the processor has AVX2, and else ONNX Runtime."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import numpy as np
+
+from ptrt.runtime.backends.base import Settings
+from ptrt.runtime.backends.cpu.compiler import host_targets
+from ptrt.runtime.backends.cpu.layout import PORTABLE, Target
+from ptrt.runtime.backends.cpu.onnx_cpu import MOST_LOADED, OnnxCpuBackend
+from ptrt.runtime.backends.cpu.program import Program
+from ptrt.runtime.backends.cpu.workspace import Workspace
+from ptrt.runtime.bundle.graphs import FUSED, INT8, Graph
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.imaging.slices import Draw, Slices, Window
+
+
+class CpuBackend(OnnxCpuBackend):
+    """The precision FUSED insists on the kernels, on any processor. That is for calibration."""
+
+    name = "cpu"
+
+    def __init__(self, bundle: Bundle, settings: Settings, target: Target | None = None) -> None:
+        super().__init__(bundle, settings)
+        self.target = target or next(iter(host_targets() if self.precision in (INT8, FUSED) else ()), PORTABLE)
+        self._program = lru_cache(MOST_LOADED)(partial(Program, bundle, target=self.target))
+        self._of_thread = threading.local()
+
+    def _kinds(self) -> tuple[str, ...]:
+        return (INT8,) if (self.precision, self.target) == (INT8, PORTABLE) else super()._kinds()
+
+    def _runner(self, graph: Graph, slices: Slices, draw: Draw | None, out: np.ndarray) -> Callable[[Window], None]:
+        if graph.kind != FUSED:
+            return super()._runner(graph, slices, draw, out)
+        program, stacks = self._program(graph), slices.stacks
+
+        def run(batch: Window) -> None:
+            workspace, size = self._workspace(program), batch.shape[1:]
+            for window in batch.split(1):
+                stack = stacks[window.z.start, ..., window.y, window.x]
+                workspace.plane("stack", *size).reshape(stack.shape)[:] = stack
+                workspace.plane("mask", *size)[:] = self._wanted(slices, window)
+                if draw is not None:
+                    draw.fill(workspace.plane("noise", *size)[None], slices, window, brain_only=True)
+                self._paste(out, window, workspace.run(*size))
+
+        return run
+
+    def _wanted(self, slices: Slices, window: Window) -> np.ndarray | bool:
+        """Only pixels near these are computed."""
+        return slices.footprint(window.z)[window.y, window.x]
+
+    def _workspace(self, program: Program) -> Workspace:
+        """A thread keeps only its last, so that memory does not grow with the tasks run."""
+        if getattr(self._of_thread, "program", None) is not program:
+            self._of_thread.workspace, self._of_thread.program = Workspace(program), program
+        return self._of_thread.workspace
+
+    def close(self) -> None:
+        super().close()
+        self._program.cache_clear()
+        self._of_thread = threading.local()

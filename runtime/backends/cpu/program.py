@@ -1,0 +1,194 @@
+"""A bundle's fused graph: its file's content, read and checked. docs/bundle-format.md describes the operations."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptrt.runtime.backends.cpu.layout import DEPTH, FOLDED, MARGINS, Kernel, Target, upsampling_rows
+from ptrt.runtime.bundle.graphs import TENSOR_FILES, Graph
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.errors import BundleError
+
+POINTWISE = {"mix": Kernel.MIX, "product": Kernel.PRODUCT, "clip": Kernel.CLIP, "exp": Kernel.EXP}
+CACHE_LINE = 64
+
+
+class Map(NamedTuple):
+    name: str
+    level: int
+    channels: int
+    zero: int | None
+    """The byte that stands for 0, or None in a float map."""
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.channels * (4 if self.zero is None else 1)
+
+
+class Place(NamedTuple):
+    """An address that each workspace has its own of: in a map, or in one of its buffers by name."""
+
+    within: Map | str
+    offset: int = 0
+
+
+Call = dict[str, Any]
+"""Fields of a CALL. An address is a Place, or an array of constants."""
+
+
+class Program:
+    """The kernels trust their table, so every size in it comes from the maps' shapes as they are checked here."""
+
+    def __init__(self, bundle: Bundle, graph: Graph, target: Target) -> None:
+        content, network = bundle.content(graph), bundle.network
+        self.target, self.levels, self.stride = target, network.stride.bit_length() - 1, network.stride
+        self.planes = network.input_planes(graph.task, graph.noisy)
+        self.outputs, self._unfolded = network.outputs, set[str]()
+        self._stored, self._shared = content.tensors, TENSOR_FILES[graph.kind]
+        self._maps: dict[str, Map] = {}
+        self._packed: dict[tuple[Any, ...], np.ndarray] = {}
+        self.calls: list[Call] = [
+            _call(Kernel.OUTLINE, level, source=Place("mask"), other=Place("scratch"), side=MARGINS[level > 0])
+            for level in range(self.levels)
+        ]
+        try:
+            for operation in json.loads(content.graph):
+                self.calls += self._translate(**{name: self._number(value) for name, value in operation.items()})
+            _require(self._unfolded == set(self.outputs))
+        except (KeyError, TypeError, ValueError, IndexError, ArithmeticError) as error:
+            raise BundleError(
+                f"{bundle.folder}: {graph.name} is not a valid graph ({error}); calibrate it again"
+            ) from error
+        del self._stored, self._packed
+
+    def _translate(self, op: str, inputs: list[str], output: str, **settings: Any) -> list[Call]:
+        if op == "fold":
+            _require(isinstance(settings["plane"], int) and 0 <= settings["plane"] < self.planes[inputs[0]])
+            made = self._new(output, 0, FOLDED, None)
+            return [_call(Kernel.FOLD, 0, source=Place(inputs[0]), target=Place(made), side=settings["plane"])]
+        maps = [self._maps[name] for name in inputs]
+        if op == "convolve":
+            return list(self._convolve(output, *maps, **settings))
+        _require(all(given.zero is None for given in maps))
+        if op == "unfold":
+            self._unfolded.add(output)
+            return [_call(Kernel.UNFOLD, 0, source=Place(maps[0]), target=Place(output))]
+        if op == "quantise":
+            made = self._new(output, 0, FOLDED * len(maps), settings["zero"])
+            terms = {"a": 1 / settings["scale"], "b": settings["zero"] + 0.5}
+            parts = [_pointwise(Kernel.QUANTISE, [one], made, FOLDED * n, **terms) for n, one in enumerate(maps)]
+            return [*parts, _border(made)]
+        made = self._new(output, 0, FOLDED, None)
+        return [_pointwise(POINTWISE[op], maps, made, 0, a=settings.get("a", 0), b=settings.get("b", 0))]
+
+    def _convolve(self, output: str, source: Map, addend: Map | None = None, **settings: Any) -> Iterator[Call]:
+        stride, upsample = settings["stride"], bool(settings["upsample"])
+        filters = self._array(settings["weights"], "i1")
+        channels, inputs, side, other_side = filters.shape
+        made = self._new(output, source.level + (stride == 2) - upsample, channels, settings["zero"])
+        _require(source.zero is not None and inputs == source.channels and side == other_side)
+        _require((stride, side) == (1, 2) if upsample else stride in (1, 2) and side in (1, 3))
+        _require(addend is None or (addend[1:3] == made[1:3] and None not in (addend.zero, made.zero)))
+        _require((channels, made.level) == (FOLDED, 0) if made.zero is None else channels % 16 == 0)
+        _require(made.zero is not None or not upsample)
+        scales, biases, blank = (
+            self._array(settings[n], "<f4").reshape(channels) for n in ("scales", "biases", "blank")
+        )
+
+        scales, biases = (np.tile(values, 1 + upsample) for values in (scales, biases))
+        for row, part in enumerate(upsampling_rows(filters) if upsample else [filters]):
+            shifted = (
+                biases - source.zero * part.sum(axis=(1, 2, 3), dtype=np.int32) * scales if source.zero else biases
+            )
+            for kernel, first, block in self._blocks(len(part), made):
+                chosen, key = slice(first, first + block), (repr(settings["weights"]), *part.shape, row, first)
+                if key not in self._packed:  # the sampler's steps share their weights
+                    self._packed[key] = _packed(_padded(part[chosen], block))
+                yield _call(
+                    kernel,
+                    source.level if upsample else made.level,
+                    source=Place(source),
+                    target=Place(made, first),
+                    other=Place(addend, first) if addend else 0,
+                    weights=self._packed[key],
+                    scales=_padded(scales[chosen].astype("f4"), block),
+                    biases=_padded((shifted[chosen] + 0.5 * (made.zero is not None)).astype("f4"), block),
+                    side=part.shape[-1],
+                    source_bytes=inputs,
+                    source_step=inputs * stride,
+                    target_step=made.pixel_bytes * (1 + upsample),
+                    target_down=made.pixel_bytes * row,
+                    a=float(settings.get("addend_scale", 0)),
+                )
+        blank = blank.copy() if made.zero is None else blank.round().clip(0, 255).astype(np.uint8)
+        yield _call(Kernel.FILL_OUTSIDE, made.level, source=blank, target=Place(made), target_step=made.pixel_bytes)
+        if made.zero is not None:
+            yield _border(made)
+
+    def _blocks(self, outputs: int, made: Map) -> Iterator[tuple[Kernel, int, int]]:
+        """A kernel, its first output and its count of them, until all are covered."""
+        if made.zero is None:
+            yield Kernel.HEAD, 0, self.target.lanes
+            return
+        first = 0
+        while first < outputs:
+            block = next(size for size in self.target.blocks if size <= outputs - first)
+            yield Kernel(block), first, block
+            first += block
+
+    def _new(self, name: str, level: int, channels: int, zero: int | None) -> Map:
+        _require(name not in self._maps and 0 <= level < self.levels and channels > 0 and zero in (None, *range(256)))
+        self._maps[name] = Map(name, level, channels, zero)
+        return self._maps[name]
+
+    def _array(self, stored: dict[str, Any], kind: str) -> np.ndarray:
+        content, shape = self._stored[stored.get("file", self._shared)], stored["shape"]
+        return np.frombuffer(content, kind, math.prod(shape), stored["offset"]).reshape(shape)
+
+    def _number(self, value: Any) -> Any:
+        """A setting that differs from task to task is stored as an array with no axes."""
+        if not isinstance(value, dict) or value["shape"]:
+            return value
+        number = float(self._array(value, "<f8"))
+        return int(number) if number.is_integer() else number
+
+
+def _require(holds: bool) -> None:
+    if not holds:
+        raise ValueError("its operations do not fit together")
+
+
+def _call(kernel: Kernel, level: int, **fields: Any) -> Call:
+    return {"kernel": kernel, "level": level, "pixels": Place(f"pixels {level}"), **fields}
+
+
+def _pointwise(kernel: Kernel, maps: list[Map], made: Map, offset: int, **terms: float) -> Call:
+    places = {"source": Place(maps[0]), "other": Place(maps[-1]), "target": Place(made, offset)}
+    return _call(kernel, 0, **places, target_step=made.pixel_bytes, **{name: float(n) for name, n in terms.items()})
+
+
+def _border(made: Map) -> Call:
+    zeros = np.full(made.channels, made.zero, np.uint8)
+    return _call(Kernel.FILL_BORDER, made.level, source=zeros, target=Place(made), target_step=made.pixel_bytes)
+
+
+def _padded(values: np.ndarray, outputs: int) -> np.ndarray:
+    return values if len(values) == outputs else np.resize(values, (outputs, *values.shape[1:]))
+
+
+def _packed(filters: np.ndarray) -> np.ndarray:
+    """In the order that the kernel reads them: by row, column and group of inputs, then output, then input."""
+    outputs, inputs, side, _ = filters.shape
+    packed = aligned_bytes(filters.size).view(np.int8)
+    grouped = filters.reshape(outputs, inputs // DEPTH, DEPTH, side, side).transpose(3, 4, 1, 0, 2)
+    packed.reshape(grouped.shape)[...] = grouped
+    return packed
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Zeros that start on a cache line. Pages that are never touched take no memory."""
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]

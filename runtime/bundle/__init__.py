@@ -1,0 +1,1 @@
+"""A model as files: its manifest, graphs, probe and classifier."""

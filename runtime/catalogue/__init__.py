@@ -1,0 +1,1 @@
+"""The patients, sessions, scans and masks in a folder."""

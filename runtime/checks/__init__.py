@@ -1,0 +1,1 @@
+"""`ptrt doctor` and `ptrt verify`."""

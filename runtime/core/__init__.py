@@ -1,0 +1,1 @@
+"""What every other part needs: errors, atomic files, threads and tasks."""

@@ -1,0 +1,1 @@
+"""Reading and writing scans, and what a file declares about itself."""

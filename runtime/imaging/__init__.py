@@ -1,0 +1,1 @@
+"""Arrays in space: geometry, the brain, intensities, slices and pictures."""

@@ -1,0 +1,309 @@
+"""Running cohorts in this process: results, records, resuming, failures and the summary."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import weakref
+from functools import cache
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+from phantoms import phantom
+
+from ptrt.runtime import BackendUnavailable, BundleError, OutputError, Synthesizer
+from ptrt.runtime.bundle.identification import Classifier
+from ptrt.runtime.bundle.manifest import BUNDLED, manifest_hash
+from ptrt.runtime.cohort import Cohort, store
+
+TASK = {"source": "t1", "target": "t2"}
+
+
+@cache
+def small(contrast="t1", seed=0):
+    image = phantom(contrast, seed, shape=(66, 78, 16), spacing=(2, 2, 7))
+    image.header.set_xyzt_units("mm")
+    image.header["descrip"] = b"Jane Doe"
+    return image
+
+
+def put(path, contrast="t1", seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(small(contrast, seed), path)
+    return path
+
+
+def outputs(records):
+    return [record.output for record in records]
+
+
+def table(out):
+    with (out / "summary.csv").open() as stream:
+        return list(csv.DictReader(stream))
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """What the classifier answers. The bundled one was trained on brains, not phantoms."""
+    answer = dict.fromkeys(("t1", "t2", "flair"), 0.33)
+    monkeypatch.setattr(Classifier, "probabilities", lambda self, slices: answer)
+    return answer
+
+
+@pytest.fixture
+def root(tmp_path, seen):
+    put(tmp_path / "in/a_t1.nii.gz")
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_results_are_those_of_synth_and_are_not_taken_for_real_ones(root, tmp_path):
+    out = root / "made"
+    outcome = Cohort(root, out).run()
+    assert outputs(outcome.made) == ["a_flair.nii.gz", "a_t2.nii.gz"]
+    with Synthesizer() as synthesizer:
+        synthesizer.run(root / "a_t1.nii.gz", target="flair").save(tmp_path / "alone.nii.gz")
+    assert (out / "a_flair.nii.gz").read_bytes() == (tmp_path / "alone.nii.gz").read_bytes()
+    record = json.loads((out / "ptrt-records/a_flair.json").read_text())
+    assert (record["source"], record["report"]["source"], record["report"]["target"]) == ("a_t1.nii.gz", "t1", "flair")
+    again = Cohort(root, out).run()
+    assert (len(again.made), len(again.kept), len(again.records)) == (0, 2, 2)
+    assert [case.scan.path.name for case in Cohort(root, tmp_path / "other").cases] == ["a_t1.nii.gz"]
+
+
+def test_the_classifier_names_what_the_name_does_not(root, out, seen):
+    (root / "a_t1.nii.gz").rename(root / "scan.nii.gz")
+    assert "shows its contrast for certain" in Cohort(root, out).run().failed[0].reason
+    seen.update(t1=0.05, t2=0.9, flair=0.05)
+    assert outputs(Cohort(root, out).run().made) == ["scan_flair.nii.gz", "scan_t1.nii.gz"]
+    assert [(row["status"], row["reason"]) for row in table(out)][-1] == ("skipped", "the image is T2")
+    assert Cohort(root, out).survey()[0] == []
+
+
+def test_a_case_is_redone_only_when_something_changed(root, out, tmp_path):
+    def redone(**choices):
+        return bool(Cohort(root, out, **TASK, **choices).survey()[0])
+
+    scan = put(root / "b_t1.nii")
+    (root / "a_t1.nii.gz").unlink()
+    Cohort(root, out, **TASK).run()
+    os.utime(scan, (1, 1))
+    os.utime(out / "b_t2.nii.gz", (1, 1))
+    model = shutil.copytree(BUNDLED, tmp_path / "model")
+    assert not redone(threads=1, seed=5, model=model)
+    assert redone(overwrite=True) and redone(samples=2) and redone(precision="fp32") and redone(backend="cpu")
+    manifest = {**json.loads((model / "manifest.json").read_text()), "retrained": True}
+    (model / "manifest.json").write_text(json.dumps({**manifest, "hash": manifest_hash(manifest)}))
+    assert redone(model=model)
+
+    (out / "b_t2.nii.gz").unlink()
+    assert Cohort(root, out, **TASK).run().made
+    before = (out / "b_t2.nii.gz").read_bytes()
+    os.utime(put(scan, seed=1), (1, 1))  # the same size and mtime
+    assert Cohort(root, out, **TASK).run().made
+    assert (out / "b_t2.nii.gz").read_bytes() != before
+
+
+def test_the_subjects_mask_is_applied_and_counts_as_input(root, out):
+    nib.save(small(), root / "pair_t1.hdr")
+    Cohort(root, out, **TASK).run()
+    mask = np.asarray(small().dataobj) > 0
+    mask[:12] = False
+    nib.save(nib.Nifti1Image(mask.astype(np.uint8), small().affine), root / "a_brain_mask.nii.gz")
+    assert outputs(Cohort(root, out, **TASK).run().made) == ["a_t2.nii.gz"]
+    assert np.array_equal(nib.load(out / "a_t2.nii.gz").get_fdata() > 0, mask)
+    nib.save(small("t1", 1), root / "pair_t1.hdr")
+    assert outputs(Cohort(root, out, **TASK).run().made) == ["pair_t2.nii.gz"]
+
+
+@pytest.mark.parametrize("moves", [0, 2, 3])
+def test_a_change_of_settings_survives_a_stop_between_its_renames(root, out, monkeypatch, moves):
+    Cohort(root, out, **TASK).run()
+    plain, move, allowed = (out / "a_t2.nii.gz").read_bytes(), store._move, iter(range(moves))
+
+    def move_or_stop(*paths):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        move(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(store, "_move", move_or_stop)
+        Cohort(root, out, **TASK, samples=2).run()
+    assert outputs(Cohort(root, out, **TASK, samples=2).run().made) == ["a_t2.nii.gz"]
+    assert nib.load(out / "a_t2_sd.nii.gz").get_fdata().max() > 0
+    Cohort(root, out, **TASK).run()
+    assert [path.read_bytes() for path in out.glob("*.nii.gz")] == [plain]
+
+
+def test_files_that_batch_did_not_write_are_never_replaced(root, out):
+    Cohort(root, out, **TASK).run()
+    shutil.copy(out / "a_t2.nii.gz", out / "b_t2.nii.gz")  # as `ptrt synth` would leave it
+    (out / "a_t2.nii.gz").write_bytes(b"edited")
+    put(root / "b_t1.nii.gz", seed=1), put(root / "c_t1.nii.gz")
+    before = {path: path.read_bytes() for path in out.glob("*.nii.gz")}
+    outcome = Cohort(root, out, **TASK, overwrite=True).run()
+    assert (outputs(outcome.failed), outputs(outcome.made)) == (["a_t2.nii.gz", "b_t2.nii.gz"], ["c_t2.nii.gz"])
+    assert "is in the way" in outcome.failed[0].reason
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_only_leftovers_are_cleared_from_staging(root, out):
+    busy = store.Store(Cohort(root, out)._request)
+    busy.open()
+    (busy.work / "00-0.part").write_text("left by a kill")
+    with busy._staging("another shard's") as stage:
+        live = stage(store.bytes_writer(b"in use"))
+        sweep = threading.Thread(target=busy.open)
+        sweep.start()
+        sweep.join(0.3)
+        assert live.read_bytes() == b"in use"
+    sweep.join()
+    assert not list(busy.work.glob("*.part"))
+
+
+@pytest.mark.parametrize(
+    ("place", "raised", "expected"),
+    [
+        ("ptrt.runtime.backends.selection.Selector.choose", BackendUnavailable("no GPU"), BackendUnavailable),
+        ("ptrt.runtime.backends.selection.Selector.choose", BundleError("damaged"), BundleError),
+        ("ptrt.runtime.cohort.worker.write_nifti", OSError(28, "No space left on device"), OutputError),
+    ],
+)
+def test_a_failure_of_the_machine_stops_the_run(root, out, monkeypatch, place, raised, expected):
+    calls = []
+
+    def broken(*arguments, **options):
+        calls.append(1)
+        raise raised
+
+    for index in range(30):
+        (root / f"b{index}_t1.nii.gz").symlink_to(root / "a_t1.nii.gz")
+    monkeypatch.setattr(place, broken)
+    with pytest.raises(expected):
+        Cohort(root, out, **TASK, threads=2).run()
+    assert len(calls) < 10
+    assert not [path for path in out.rglob("*") if path.is_file() and path.suffix != ".lock"]
+
+
+def test_the_model_loads_once_and_few_scans_are_held_at_a_time(root, out, monkeypatch):
+    for index in range(7):
+        (root / f"b{index}_t1.nii.gz").symlink_to(root / "a_t1.nii.gz")
+    held, counts, models, prepare = weakref.WeakSet(), [], set(), Synthesizer.prepare
+
+    def counting(self, *arguments, **options):
+        job = prepare(self, *arguments, **options)
+        held.add(job.prepared), counts.append(len(held)), models.add(self)
+        return job
+
+    monkeypatch.setattr(Synthesizer, "prepare", counting)
+    steps = []
+    Cohort(root, out, **TASK, threads=2).run(progress=lambda finished, total, _: steps.append((finished, total)))
+    assert 2 <= max(counts) <= 3 and len(models) == 1
+    assert steps == [(finished, 8) for finished in range(9)]
+
+
+def test_the_summary_puts_trouble_first_and_gives_nothing_away(root, out, tmp_path, seen):
+    seen.update(t1=0.9, t2=0.05, flair=0.05)
+    odd = nib.load(put(root / "z<script>_t1.nii.gz"))
+    odd.set_qform(np.eye(4), 1)
+    nib.save(odd, root / "z<script>_t1.nii.gz")
+    (root / "=<i>bad_t1.nii.gz").write_text("not a scan")
+    Cohort(root, out, **TASK).run()
+    assert [(row["status"], row["source"], row["doubts"]) for row in table(out)] == [
+        ("failed", "'=<i>bad_t1.nii.gz", ""),
+        ("done", "z<script>_t1.nii.gz", "the qform and sform disagree; using the sform"),
+        ("done", "a_t1.nii.gz", ""),
+    ]
+    page = (out / "summary.html").read_text()
+    assert page.index("=&lt;i&gt;bad") < page.index("z&lt;script&gt;_t2") < page.index("<b>a_t2</b>")
+    assert "<script" not in page and "<i>" not in page
+    assert re.findall(r'(?:src|href)="(.{15})', page) == ["data:image/jpeg"] * 2
+    for path in (out / "summary.html", out / "summary.csv", *out.rglob("*.json")):
+        assert "Jane" not in path.read_text() and str(tmp_path) not in path.read_text()
+
+    (root / "=<i>bad_t1.nii.gz").unlink(), (root / "z<script>_t1.nii.gz").unlink()
+    Cohort(root, out, source="t1", target="flair").run()
+    assert [row["output"] for row in table(out)] == ["z<script>_t2.nii.gz", "a_flair.nii.gz", "a_t2.nii.gz"]
+
+
+@pytest.fixture(scope="module")
+def derivative(tmp_path_factory):
+    root = tmp_path_factory.mktemp("bids")
+    (root / "dataset_description.json").write_text('{"Name": "phantoms", "BIDSVersion": "1.10.0"}')
+    for name in ("sub-01/ses-a/anat/sub-01_ses-a_run-1", "sub-02/ses-a/anat/sub-02_ses-a_acq-x_space-study_res-2"):
+        put(root / f"{name}_T1w.nii.gz"), put(root / f"{name}_T2w.nii.gz", "t2")
+    Cohort(root, root / "derivatives/ptrt", **TASK, samples=2, seed=4).run()
+    return root / "derivatives/ptrt"
+
+
+def test_a_bids_sidecar_leads_back_to_its_source(derivative):
+    folder = derivative / "sub-01/ses-a/anat"
+    assert sorted(path.name.removeprefix("sub-01_ses-a_run-1_") for path in folder.iterdir()) == [
+        f"desc-{kind}_T2w.{suffix}" for kind in ("synth", "synthsd") for suffix in ("json", "nii.gz")
+    ]
+    sidecar = json.loads((folder / "sub-01_ses-a_run-1_desc-synth_T2w.json").read_text())
+    assert sidecar["Sources"] == ["bids:source:sub-01/ses-a/anat/sub-01_ses-a_run-1_T1w.nii.gz"]
+    assert (sidecar["Synthesis"]["Samples"], sidecar["Synthesis"]["Seed"]) == (2, 4)
+    assert json.loads((derivative / "dataset_description.json").read_text())["DatasetLinks"] == {"source": "../.."}
+
+
+def test_the_bids_validator_accepts_the_derivative(derivative, tmp_path):
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    validator = shutil.which("bids-validator-deno", path=search)
+    if validator is None:
+        pytest.skip("needs bids-validator-deno")
+
+    def validate(folder):
+        environment = {**os.environ, "PATH": search, "DENO_NO_UPDATE_CHECK": "1"}
+        done = subprocess.run([validator, folder, "--json"], capture_output=True, text=True, env=environment)
+        found = json.loads(done.stdout)
+        return {issue["code"] for issue in found["issues"]["issues"] if issue["severity"] == "error"}, found["summary"]
+
+    errors, summary = validate(derivative)
+    assert (errors, sorted(summary["subjects"])) == (set(), ["01", "02"])
+    broken = shutil.copytree(derivative, tmp_path / "broken")  # to show that it applies the rules of derivatives
+    next(broken.glob("sub-01/*/anat/*.json")).write_text("{}")
+    assert "SIDECAR_KEY_REQUIRED" in validate(broken)[0]
+
+
+def test_results_pair_in_eval(derivative):
+    pytest.importorskip("skimage")
+    from ptrt.evaluation.pairing import pair_folders
+
+    pairing = pair_folders(derivative.parents[1], [derivative])
+    assert ([pair.contrast for pair in pairing.pairs], pairing.unpaired, pairing.failed) == (["t2", "t2"], [], [])
+
+
+def test_a_real_scan_without_a_name_is_recognised(real_data, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/scan.nii.gz").symlink_to(min((real_data / "val").glob("*/*_t2.nii.gz")))
+    [record] = Cohort(tmp_path / "in", tmp_path / "out", target="flair").run().made
+    assert (record.output, record.report["source"]) == ("scan_flair.nii.gz", "t2")
+
+
+def test_a_gzipped_pair_counts_once(format_samples, tmp_path):
+    (tmp_path / "in").mkdir()
+    for half in ("air.hdr.gz", "air.img.gz"):
+        shutil.copy(format_samples / "nifti" / half, tmp_path / "in")
+    [case] = Cohort(tmp_path / "in", tmp_path / "out", **TASK).cases
+    assert case.output("t2") == "air_t2.nii.gz"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_throughput_benchmark_runs(root, tmp_path):
+    from ptrt.benchmarks.cohort_throughput import main
+
+    main([str(root), "--scans", "3", "--json", str(tmp_path / "found.json")])
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert (found["scans"], list(found["stage_seconds"])) == (3, ["reading", "inference", "writing"])
+    assert min(found["peak_mb_by_fifth"]) > 20
