@@ -16,7 +16,7 @@ def evaluate(
     ],
     out: Annotated[Path, typer.Option(help="The folder for the CSV, JSON and HTML files.")] = Path("ptrt-eval"),
     contrast: Annotated[
-        str | None, typer.Option(metavar="t1|t2|flair|t1ce|seg", help="What files are whose names do not say.")
+        str | None, typer.Option(metavar="t1|t1c|t2|flair|seg", help="What files are whose names do not say.")
     ] = None,
     real_labels: Annotated[
         str, typer.Option(metavar="brats|nnunet", help="How the real label maps are numbered.")

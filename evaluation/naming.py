@@ -12,10 +12,11 @@ from ptrt.runtime.formats.volumes import SYNTHETIC_MARK, is_synthetic, open_imag
 
 _SYNTHETIC_WORDS = r"syn|synth|synthetic|synthesi[sz]ed|fake|pred|predicted|prediction|gen|generated"
 _CONTRAST = r"t1(?:[wn]|ce?)?|t2[wf]?|flair"
+_SOURCES = rf"(?:{_CONTRAST})(?:\+(?:{_CONTRAST}))*"
 _DESCRIPTION = re.compile(r"_desc-([a-z0-9]+)", re.IGNORECASE)
 _SOURCE = re.compile(
-    rf"(?<![a-z0-9])(?:{_CONTRAST})[-_]?to[-_]?(?=(?:{_CONTRAST})(?![a-z0-9]))"
-    rf"|[-_]from[-_]?(?:{_CONTRAST})(?![a-z0-9])",
+    rf"(?<![a-z0-9]){_SOURCES}[-_]?to[-_]?(?=(?:{_CONTRAST})(?![a-z0-9]))"
+    rf"|[-_]from[-_]?{_SOURCES}(?![a-z0-9])",
     re.IGNORECASE,
 )
 _DEVIATION = re.compile(r"_(?:sd|std)$|_desc-(?:synth)?(?:sd|std)_", re.IGNORECASE)

@@ -16,11 +16,11 @@ from ptrt.evaluation.loading import Numbering, read_labels, read_scans
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.pairing import Pair, Remark, pair_folders
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED
+from ptrt.runtime.core.tasks import ALIASES, CONTRASTS
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.names import LABELS
 
-KINDS = (*CONTRASTS, ENHANCED, LABELS)
+KINDS = (*CONTRASTS, LABELS)
 MAX_DEFAULT_THREADS = 8  # each holds a pair in memory
 REASONS_SHOWN = 5
 
@@ -70,6 +70,7 @@ def evaluate_folders(
     progress: bool = False,
 ) -> Study:
     """A pair that cannot be scored is listed and the rest go on. If none can, the request is refused."""
+    contrast = contrast and ALIASES.get(contrast, contrast)
     if contrast not in (None, *KINDS):
         raise InputError(f"unknown contrast {contrast}; choose from {', '.join(KINDS)}")
     if not {real_labels, synthetic_labels} <= NUMBERINGS.keys():

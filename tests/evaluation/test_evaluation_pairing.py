@@ -42,7 +42,8 @@ def paired(root, *methods, **options):
             ("A/A_t2", name)
             for name in ("t2/A", "t1_to_t2/A", "A_t1_to_t2", "A_t2_from_flair", "A_t2_gan", "pred_A_t2")
         ],
-        ("A/A_t1ce", "A_fake_t1ce"),
+        *[("A/A_t2", name) for name in ("A_t2_from_t1c", "A_t2_from_t1+flair", "A_t1+t1c+flair_to_t2")],
+        *[("A/A_t1ce", name) for name in ("A_fake_t1ce", "A_t1c", "t1c/A", "A_t1c_from_t1+t2", "A_t1_to_t1ce")],
         ("site/A/t2", "A_t2"),
         ("site/A/visit1/t2", "A/visit1/t2"),
         ("gen_01_t2", "gen_01_t2"),
@@ -82,6 +83,16 @@ def test_a_bare_name_takes_its_contrast_from_header_option_folder_or_voxels(tmp_
     assert list(pairs.values()) == ["real/A_flair", "real/A_t2", "real/A_t2", "real/A_seg", "real/A_seg"]
     assert "pass --contrast" in unpaired
     assert paired(tmp_path, "gan", "ours", contrast="t1")[0] == {"gan/A": "real/A_t1", "ours/A": "real/A_t2"}
+
+
+@pytest.mark.parametrize(
+    ("made", "real"),
+    [("T2 from T1+FLAIR", "t2"), ("T1 from T1c", "t1"), ("T1c from T1+T2+FLAIR; enhancement is a guess", "t1ce")],
+)
+def test_the_header_names_the_target_whatever_the_sources(tmp_path, made, real):
+    put(tmp_path / "real", "A_t1", "A_t1ce", "A_t2", "A_flair")
+    put(tmp_path, "gan/A", descrip=f"ptrt synthetic {made}")
+    assert paired(tmp_path) == ({"gan/A": f"real/A_{real}"}, [], [])
 
 
 def test_nnunet_labels_pair_on_both_sides(tmp_path):
