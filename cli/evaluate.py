@@ -26,12 +26,12 @@ def evaluate(
     ] = "brats",
     worst: Annotated[int, typer.Option(min=0, help="How many of each method's worst cases to draw.")] = 3,
     threads: Annotated[
-        int | None, typer.Option(min=1, help="Pairs scored at once. Default: the cores granted, up to 8.")
+        int | None, typer.Option(min=1, help="Real scans scored at once. Default: the cores granted, up to 8.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier report.")] = False,
 ) -> None:
     """Score synthetic scans or label maps against real ones, and compare methods."""
-    for module in "scipy", "skimage", "surface_distance", "jinja2":
+    for module in "scipy", "surface_distance", "jinja2":
         require(module, "eval", "ptrt eval")
     from ptrt.evaluation.report import check_folder, summary_lines, write_report
     from ptrt.evaluation.study import evaluate_folders

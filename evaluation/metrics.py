@@ -9,16 +9,15 @@ import math
 from functools import cached_property
 
 import numpy as np
-from skimage.metrics import structural_similarity
 
+from ptrt.evaluation.filters import REACH, WINDOW, eroded, ssim_map
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging.geometry import Box, bounding_box
 
 FRAME = 192  # the paper's centre crop
-WINDOW = 7  # scikit-image's default
-REACH = WINDOW // 2
-SLAB_VOXELS = 2**20  # SSIM holds some 16 temporaries of its input's size
+SLAB_VOXELS = 2**18  # few enough that SSIM's temporaries stay in the cache
 MIN_SQUARED_ERROR = 1e-12  # equal images score 120 dB
+DETAIL_MARGIN = 3
 
 Scores = dict[str, float]
 
@@ -41,6 +40,23 @@ def psnr(squared_error: float) -> float:
     return -10 * math.log10(max(squared_error, MIN_SQUARED_ERROR))
 
 
+def check_shapes(*volumes: np.ndarray | None) -> None:
+    if len({volume.shape for volume in volumes if volume is not None}) > 1:
+        raise InputError("the volumes differ in shape; resample them to one grid")
+
+
+def fitted_gain(synthetic: np.ndarray, real: np.ndarray) -> float:
+    """From the two scans' values inside the brain."""
+    if not synthetic.any():
+        raise InputError("the synthetic scan is all zero inside the real brain")
+    return float(np.einsum("i,i", synthetic, real, dtype=float) / np.einsum("i,i", synthetic, synthetic, dtype=float))
+
+
+def labelled(labels: np.ndarray) -> np.ndarray:
+    """The half keeps an interpolated mask at its size."""
+    return labels if labels.dtype == bool else labels > 0.5
+
+
 class Comparison:
     """Two volumes and an optional tumour mask, matched in gain.
 
@@ -48,39 +64,43 @@ class Comparison:
     exactly 1 between two empty windows, so the crop changes no score.
     """
 
-    def __init__(self, synthetic: np.ndarray, real: np.ndarray, tumour: np.ndarray | None = None) -> None:
-        if synthetic.shape != real.shape or (tumour is not None and tumour.shape != real.shape):
-            raise InputError("the volumes differ in shape; resample them to one grid")
+    def __init__(
+        self, synthetic: np.ndarray, real: np.ndarray, tumour: np.ndarray | None = None, *, known: dict | None = None
+    ) -> None:
+        """Give all comparisons with one real scan the same `known`, and what depends on it alone is measured once."""
+        check_shapes(synthetic, real, tumour)
         if real.ndim != 3 or min(real.shape) < WINDOW:
             raise InputError(f"SSIM needs a volume of {WINDOW} voxels or more a side, not {real.shape}")
         brain = real.T != 0
         if not brain.any():
             raise InputError("the real scan is all zero")
-        self.shape = brain.shape
+        self.shape, self._known = brain.shape, {} if known is None else known
         self.box = bounding_box(brain | (synthetic.T != 0), 2 * REACH)
         self.brain = np.ascontiguousarray(brain[self.box])
-        self.tumour = np.zeros_like(self.brain) if tumour is None else (tumour.T[self.box] != 0) & self.brain
+        self.tumour = np.zeros_like(self.brain) if tumour is None else labelled(tumour.T[self.box]) & self.brain
         self.synthetic, self.real = (np.array(v.T[self.box], np.float32, order="C") for v in (synthetic, real))
         for name, volume in ("synthetic", self.synthetic), ("real", self.real):
             if not np.isfinite(volume).all():
                 raise InputError(f"the {name} scan holds NaN or infinite voxels; set them to 0")
-        inside = self.synthetic[self.brain].astype(np.float64)
-        if not inside.any():
-            raise InputError("the synthetic scan is all zero inside the real brain")
-        self.gain = float((inside * self.real[self.brain]).sum() / np.square(inside).sum())
+        self.gain = fitted_gain(self.synthetic[self.brain], self.real[self.brain])
         self.synthetic *= np.float32(self.gain)
 
     def scores(self) -> Scores:
-        """Everything that `ptrt eval` reports for one pair."""
+        """Every SSIM and PSNR that `ptrt eval` reports for one pair, and `detail`."""
         return self.mid_slice() | self.regions_2d() | self.volume() | self.z_gap() | self.detail()
 
     @cached_property
     def white(self) -> float:
         """The intensity that counts as 1 in 3D."""
-        white = float(np.percentile(self.real[self.brain], 99.9))
-        if white <= 0:
+        if "white" not in self._known:
+            self._known["white"] = float(np.percentile(self.real[self.brain], 99.9))
+        if self._known["white"] <= 0:
             raise InputError("the real scan is negative nearly everywhere; give a magnitude image")
-        return white
+        return self._known["white"]
+
+    @cached_property
+    def _unit(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.scaled(slice(None), self.white)
 
     @property
     def middle(self) -> int:
@@ -90,12 +110,12 @@ class Comparison:
     @property
     def tumour_slice(self) -> int:
         """The slice with the most tumour. The middle one often has none."""
-        return int(np.count_nonzero(self.tumour, axis=(1, 2)).argmax())
+        return int(_areas(self.tumour).argmax())
 
     def scaled(self, where: int | slice | Box, white: float) -> tuple[np.ndarray, np.ndarray]:
         """Part of the synthetic and of the real volume, from 0 to 1."""
-        synthetic, real = (np.clip(v[where] / np.float32(white), 0, 1) for v in (self.synthetic, self.real))
-        return synthetic, real
+        synthetic, real = (v[where] / np.float32(white) for v in (self.synthetic, self.real))
+        return synthetic.clip(0, 1, out=synthetic), real.clip(0, 1, out=real)
 
     def mid_slice(self) -> Scores:
         """The middle slice in the paper's frame, scaled by the real slice's maximum. Background counts."""
@@ -108,54 +128,57 @@ class Comparison:
         scores: Scores = {}
         for name, z, mask in ("mid_brain", self.middle, self.brain), ("slice_tumour", self.tumour_slice, self.tumour):
             if (peak := self._peak(z)) and mask[z].any():
-                ssim, error = _maps(*self.scaled(z, peak))
-                scores |= _named(name, float(ssim[mask[z]].mean()), float(error[mask[z]].mean()))
+                synthetic, real = self.scaled(z, peak)
+                maps = ssim_map(_mirrored(synthetic), _mirrored(real)), np.square(synthetic - real)
+                scores |= _named(name, *(values[mask[z]].mean() for values in maps))
             else:
                 scores |= _named(name)
         return scores
 
     def volume(self) -> Scores:
-        """3D windows over the whole volume, the brain and the tumour, a slab at a time to bound memory."""
-        masks = {"brain": self.brain, "tumour": self.tumour}
-        sums = {name: np.zeros(2) for name in masks}
-        ssim_lost = error_sum = 0.0
-        depth, thickness = len(self.real), max(SLAB_VOXELS // self.real[0].size, WINDOW)
-        for start in range(0, depth, thickness):
-            stop = min(start + thickness, depth)
-            low = max(min(start - REACH, depth - WINDOW), 0)
-            maps = _maps(*self.scaled(slice(low, stop + REACH), self.white))
-            ssim, error = (whole[start - low : stop - low] for whole in maps)
-            for name, mask in masks.items():
-                sums[name] += [values[mask[start:stop]].sum(dtype=np.float64) for values in (ssim, error)]
-            # scikit-image's mean leaves out the rim, where windows overhang.
-            interior = ssim[max(REACH - start, 0) : max(depth - REACH - start, 0), REACH:-REACH, REACH:-REACH]
-            ssim_lost += interior.size - float(interior.sum(dtype=np.float64))
-            error_sum += float(error.sum(dtype=np.float64))
-        scores = _named("volume", 1 - ssim_lost / _windows(self.shape), error_sum / math.prod(self.shape))
-        for name, mask in masks.items():
-            count = np.count_nonzero(mask)
-            scores |= _named(name, *(sums[name] / count)) if count else _named(name)
+        """3D windows over the whole volume, the brain and the tumour."""
+        synthetic, real = map(_mirrored, self._unit)
+        ssim, thickness = np.empty_like(self.real), max(SLAB_VOXELS // self.real[0].size, 1)
+        for start in range(0, len(ssim), thickness):
+            slab = slice(start, start + thickness + 2 * REACH)
+            ssim[start : start + thickness] = ssim_map(synthetic[slab], real[slab])
+        del synthetic, real
+        error = np.square(np.subtract(*self._unit))
+        # scikit-image's mean leaves out the rim, where windows overhang.
+        whole = _mean_ssim(ssim[(slice(REACH, -REACH),) * 3], self.shape)
+        scores = _named("volume", whole, error.sum(dtype=float) / math.prod(self.shape))
+        for name, mask in ("brain", self.brain), ("tumour", self.tumour):
+            scores |= _named(name, *(values[mask].mean(dtype=float) for values in (ssim, error) if mask.any()))
         return scores
 
     def z_gap(self) -> Scores:
         """How alike neighbouring slices are, synthetic minus real. This SSIM is a fraction, as the paper gives it."""
-        area = np.count_nonzero(self.brain, axis=(1, 2))
-        gaps = []
-        for z in np.flatnonzero(area[:-1] > area.max() / 4):
-            synthetic, real = (_frame_scores(*map(self._framed, v)) for v in self.scaled(slice(z, z + 2), self.white))
-            gaps.append((synthetic[0] - real[0], psnr(synthetic[1]) - psnr(real[1])))
-        ssim, decibels = np.mean(gaps, axis=0) if gaps else (math.nan, math.nan)
-        return {"z_gap_ssim": float(ssim), "z_gap_psnr": float(decibels)}
+        area = _areas(self.brain)
+        wide = np.flatnonzero(area[:-1] > area.max() / 4)
+
+        def likeness(volume: np.ndarray) -> np.ndarray:
+            pairs = (_frame_scores(self._framed(volume[z]), self._framed(volume[z + 1])) for z in wide)
+            return np.mean([(ssim, psnr(error)) for ssim, error in pairs] or [(math.nan, math.nan)], axis=0)
+
+        if "likeness" not in self._known:
+            self._known["likeness"] = likeness(self._unit[1])
+        ssim, decibels = (likeness(self._unit[0]) - self._known["likeness"]).tolist()
+        return {"z_gap_ssim": ssim, "z_gap_psnr": decibels}
 
     def detail(self) -> Scores:
         """Mean in-plane gradient, synthetic over real, 3 voxels clear of the brain's edge. Low is blur."""
-        inside = _eroded(self.brain, 3)[:, 1:-1, 1:-1]
-        totals = np.zeros(2)
-        for z in np.flatnonzero(inside.any(axis=(1, 2))):
-            for index, image in enumerate(self.scaled(int(z), self.white)):
+        inside = eroded(self.brain, DETAIL_MARGIN)[:, 1:-1, 1:-1]
+
+        def gradient(volume: np.ndarray) -> float:
+            total = 0.0
+            for image, where in zip(volume, inside, strict=True):
                 squared = np.square(image[2:, 1:-1] - image[:-2, 1:-1]) + np.square(image[1:-1, 2:] - image[1:-1, :-2])
-                totals[index] += np.sqrt(squared[inside[z]]).sum()
-        return {"detail": float(totals[0] / totals[1]) if totals[1] else math.nan}
+                total += float(np.sqrt(squared[where]).sum())
+            return total
+
+        if "gradient" not in self._known:
+            self._known["gradient"] = gradient(self._unit[1])
+        return {"detail": gradient(self._unit[0]) / (self._known["gradient"] or math.nan)}
 
     def _peak(self, z: int) -> float:
         return max(float(self.real[z].max()), 0) if 0 <= z < len(self.real) else 0
@@ -177,13 +200,18 @@ def _named(region: str, ssim: float = math.nan, squared_error: float = math.nan)
     return {f"{region}_ssim": 100 * float(ssim), f"{region}_psnr": psnr(squared_error)}
 
 
-def _maps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """SSIM and squared error at each voxel."""
-    return structural_similarity(a, b, win_size=WINDOW, data_range=1, full=True)[1], np.square(a - b)
+def _areas(mask: np.ndarray) -> np.ndarray:
+    return np.array([np.count_nonzero(plane) for plane in mask])
 
 
-def _windows(shape: tuple[int, ...]) -> int:
-    return math.prod(side - 2 * REACH for side in shape)
+def _mirrored(image: np.ndarray) -> np.ndarray:
+    """Padded as scikit-image pads it, so that every voxel has a window."""
+    return np.pad(image, REACH, "symmetric")
+
+
+def _mean_ssim(ssim: np.ndarray, shape: tuple[int, ...]) -> float:
+    """Over every whole window of an image of `shape`, where those that `ssim` lacks are empty and score 1."""
+    return 1 - (ssim.size - float(ssim.sum(dtype=float))) / math.prod(side - 2 * REACH for side in shape)
 
 
 def _frame_scores(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
@@ -192,15 +220,4 @@ def _frame_scores(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
     if not filled.any():
         return 1.0, 0.0
     box = bounding_box(filled, 2 * REACH)
-    ssim, error = _maps(a[box], b[box])
-    lost = _windows(ssim.shape) - float(ssim[REACH:-REACH, REACH:-REACH].sum(dtype=np.float64))
-    return 1 - lost / _windows(a.shape), float(error.sum(dtype=np.float64)) / a.size
-
-
-def _eroded(mask: np.ndarray, steps: int) -> np.ndarray:
-    """SciPy's `binary_erosion` with its default cross, in a fraction of its time."""
-    for _ in range(steps):
-        core = mask[1:-1, 1:-1, 1:-1] & mask[2:, 1:-1, 1:-1] & mask[:-2, 1:-1, 1:-1]
-        core &= mask[1:-1, 2:, 1:-1] & mask[1:-1, :-2, 1:-1] & mask[1:-1, 1:-1, 2:] & mask[1:-1, 1:-1, :-2]
-        mask = np.pad(core, 1)
-    return mask
+    return _mean_ssim(ssim_map(a[box], b[box]), a.shape), float(np.square(a[box] - b[box]).sum(dtype=float)) / a.size

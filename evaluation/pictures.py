@@ -1,21 +1,21 @@
 """The worst cases, drawn side by side as PNGs for the report."""
 
 import base64
-import io
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
-from ptrt.evaluation.loading import Numbering, Volume, read_labels, read_scans, read_volume
+from ptrt.evaluation.loading import Numbering, read_labels, read_truth, read_volume
 from ptrt.evaluation.study import Case, Study, in_threads
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.names import LABELS
-from ptrt.runtime.imaging.geometry import Box, bounding_box
+from ptrt.runtime.imaging.geometry import Box, axial_spacing, bounding_box
+from ptrt.runtime.imaging.pictures import draw_slice, png_bytes, windowed
+from ptrt.runtime.imaging.scan import Scan
 
 FULL_ERROR = 0.4  # of the real scan's white, where the difference's colours saturate
-TISSUE_COLOURS = np.array([(0, 0, 0), (230, 60, 50), (60, 190, 110), (70, 140, 255)])
-TOO_DARK, TOO_BRIGHT = np.array((60, 160, 255)), np.array((255, 140, 30))
+TISSUE_COLOURS = np.array([(0, 0, 0), (230, 60, 50), (60, 190, 110), (70, 140, 255)]) / 255
+TOO_DARK, TOO_BRIGHT = np.array([(60, 160, 255), (255, 140, 30)]) / 255
 MARGIN = 4
 LONGEST_SIDE = 320
 
@@ -66,17 +66,19 @@ def _strip(cases: list[Case], numbering: Numbering) -> Strip:
 def _scan_strip(cases: list[Case]) -> Strip:
     """The slice with the most tumour, or without one the most brain, all in the real scan's window."""
     panels: list[Panel] = []
+    truth, _ = read_truth(cases[0].pair)
+    volume = truth.real
     for case in cases:
-        comparison, volume, _ = read_scans(case.pair)
+        comparison = truth.compare(read_volume(case.pair.synthetic.path, like=volume).voxels)
         has_tumour = comparison.tumour.any()
         z = comparison.tumour_slice if has_tumour else int(comparison.brain.sum(axis=(1, 2)).argmax())
         box = bounding_box(comparison.brain.max(axis=0), MARGIN)
         synthetic, real = (image[box] for image in comparison.scaled(z, comparison.white))
         if not panels:
-            panels.append(Panel("Real", {}, _uri(_grey(real), volume)))
+            panels.append(Panel("Real", {}, _uri(real, volume)))
         error = np.clip((synthetic - real) / FULL_ERROR, -1, 1)[..., None]
         shown = _picked(case, "brain_ssim", *(["tumour_ssim"] if has_tumour else []))
-        panels.append(Panel(case.pair.method, shown, _uri(_grey(synthetic), volume)))
+        panels.append(Panel(case.pair.method, shown, _uri(synthetic, volume)))
         difference = np.where(error > 0, error * TOO_BRIGHT, -error * TOO_DARK)
         panels.append(Panel(f"{case.pair.method} − real", {}, _uri(difference, volume)))
     return Strip(cases[0].pair.subject, z + comparison.box[0].start, panels)
@@ -92,7 +94,7 @@ def _label_strip(cases: list[Case], numbering: Numbering) -> Strip:
     behind = _backdrop(worst, volume, z)
     filled = np.any([behind, *maps], axis=0)
     box: Box = bounding_box(filled, MARGIN) if behind.any() else ()
-    grey = _grey(behind[box])
+    grey = behind[box][..., None]
     uris = [
         _uri(np.where(labels[box][..., None], 0.3 * grey + 0.7 * TISSUE_COLOURS[labels[box]], grey), volume)
         for labels in maps
@@ -104,15 +106,15 @@ def _label_strip(cases: list[Case], numbering: Numbering) -> Strip:
     return Strip(worst.pair.subject, z, [Panel("Real", {}, uris[0]), *panels])
 
 
-def _backdrop(case: Case, labels: Volume, z: int) -> np.ndarray:
+def _backdrop(case: Case, labels: Scan, z: int) -> np.ndarray:
     """A real slice to draw labels on, FLAIR for choice. It is only decoration, so black will do."""
     for entry in sorted(case.pair.companions, key=lambda entry: entry.kind != "flair"):
         try:
-            image = np.nan_to_num(read_volume(entry.path, like=labels).voxels[..., z].T.astype(np.float32))
+            image = windowed(read_volume(entry.path, like=labels).voxels[..., z].T)
         except InputError:
             continue
-        if image.max() > 0:
-            return np.clip(image / np.percentile(image[image > 0], 99.9), 0, 1)
+        if image.any():
+            return image
     return np.zeros(labels.voxels.shape[1::-1])
 
 
@@ -120,17 +122,8 @@ def _picked(case: Case, *scores: str) -> dict[str, float]:
     return {score: case.scores[score] for score in scores}
 
 
-def _grey(image: np.ndarray) -> np.ndarray:
-    return 255 * image[..., None]
-
-
-def _uri(pixels: np.ndarray, volume: Volume) -> str:
-    """From (y, x, channel) in RAS to a PNG with square pixels, the front at the top and the patient's right at left."""
-    turned = np.rint(pixels[::-1, ::-1]).astype(np.uint8)
-    image = Image.fromarray(turned[..., 0] if turned.shape[2] == 1 else turned)
-    millimetres = np.multiply(image.size, volume.spacing[:2])
-    pixel = max(min(volume.spacing[:2]), millimetres.max() / LONGEST_SIDE)
-    width, height = (max(round(side / pixel), 1) for side in millimetres)
-    png = io.BytesIO()
-    image.resize((width, height), Image.Resampling.BILINEAR).save(png, "PNG")
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+def _uri(plane: np.ndarray, scan: Scan) -> str:
+    """At the scan's own resolution, unless that would be large."""
+    spacing = axial_spacing(scan.affine)[1:]
+    zoom = min(1 / spacing.min(), LONGEST_SIDE / (spacing * plane.shape[:2]).max())
+    return "data:image/png;base64," + base64.b64encode(png_bytes(draw_slice(plane, spacing.tolist(), zoom))).decode()

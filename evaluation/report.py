@@ -14,6 +14,7 @@ from ptrt.evaluation.statistics import Summary
 from ptrt.evaluation.study import Study
 from ptrt.runtime.core.files import check_output, json_bytes, write_bytes
 from ptrt.runtime.core.tables import csv_bytes
+from ptrt.runtime.core.tasks import display
 from ptrt.runtime.formats.names import LABELS
 
 FORMAT_VERSION = 1
@@ -21,8 +22,9 @@ FILES = ("scores.csv", "summary.csv", "tests.csv", "results.json", "report.html"
 
 _SUMMARY_COLUMNS = ["contrast", "score", "method", *(field.name for field in fields(Summary))]
 _TEST_COLUMNS = ["contrast", "score", "test", "first", "second", "n", "median_difference", "statistic", "p", "p_holm"]
+_LESIONS = ("lesions", "lesions_kept", "lesions_invented", "bright_ml")
 _HEADLINES = {
-    "scans": ("mid_ssim", "mid_psnr", "brain_ssim", "brain_psnr", "tumour_ssim", "z_gap_ssim", "detail"),
+    "scans": ("mid_ssim", "mid_psnr", "brain_ssim", "brain_psnr", "tumour_ssim", "z_gap_ssim", "detail", *_LESIONS),
     "labels": ("whole_dice", "core_dice", "enhancing_dice", "whole_hd95", "core_hd95", "enhancing_hd95"),
 }
 _METRICS = {"ssim": "SSIM (%)", "psnr": "PSNR (dB)", "dice": "Dice (%)", "hd95": "HD95 (mm)"}
@@ -39,7 +41,14 @@ _REGIONS = {
     "enhancing": "Enhancing tumour",
     "mean": "Mean of regions",
 }
-_TITLES = {"z_gap_ssim": "Inter-slice gap: SSIM (fraction)", "detail": "Detail (1 is as sharp as real)"}
+_TITLES = {
+    "z_gap_ssim": "Inter-slice gap: SSIM (fraction)",
+    "detail": "Detail (1 is as sharp as real)",
+    "lesions": "Bright lesions in the real scan",
+    "lesions_kept": "Bright lesions kept",
+    "lesions_invented": "Bright lesions invented",
+    "bright_ml": "Largest bright region (mL)",
+}
 
 Row = dict[str, Any]
 
@@ -55,7 +64,7 @@ def write_report(study: Study, folder: Path, *, worst: int = 3, threads: int | N
     cases, summaries, tests = _case_rows(study), _summary_rows(study), _test_rows(study)
     results = {
         "format_version": FORMAT_VERSION,
-        "versions": {name: metadata.version(name) for name in ("ptrt", "scikit-image", "scipy", "surface-distance")},
+        "versions": {name: metadata.version(name) for name in ("ptrt", "numpy", "scipy", "surface-distance")},
         "methods": study.methods,
         "label_numbering": asdict(study.numbering),
         "cases": cases,
@@ -146,7 +155,10 @@ def _page(study: Study, versions: object, worst: int, threads: int | None) -> st
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        score_title=_title, number=_number, p_value=lambda p: "< 0.001" if p < 0.001 else f"{p:.3f}"
+        contrast_title=display,
+        score_title=_title,
+        number=_number,
+        p_value=lambda p: "< 0.001" if p < 0.001 else f"{p:.3f}",
     )
     template = resources.files("ptrt.evaluation").joinpath("report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(

@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 from tqdm import tqdm
 
 from ptrt.evaluation import statistics
 from ptrt.evaluation.labels import NECROSIS, NUMBERINGS, OEDEMA, label_scores
-from ptrt.evaluation.loading import Numbering, read_labels, read_scans
+from ptrt.evaluation.loading import Numbering, read_labels, read_truth, read_volume
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.pairing import Pair, Remark, pair_folders
+from ptrt.evaluation.truth import Truth
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import ALIASES, CONTRASTS
 from ptrt.runtime.core.threads import granted_threads
@@ -77,7 +80,12 @@ def evaluate_folders(
         raise InputError(f"unknown label numbering; choose from {', '.join(NUMBERINGS)}")
     numbering = Numbering(real_labels, synthetic_labels)
     pairing = pair_folders(real_dir, synthetic_dirs, contrast)
-    outcomes = in_threads(lambda pair: _score(pair, numbering), pairing.pairs, threads, progress=progress)
+    by_real: dict[Path, list[Pair]] = {}
+    for pair in pairing.pairs:
+        by_real.setdefault(pair.real.path, []).append(pair)
+    groups = in_threads(partial(_score_group, numbering=numbering), list(by_real.values()), threads, progress=progress)
+    outcome_of = {pair: outcome for group in groups for pair, outcome in group.items()}
+    outcomes = [outcome_of[pair] for pair in pairing.pairs]
     failed = pairing.failed + [outcome for outcome in outcomes if isinstance(outcome, Remark)]
     cases, copies = _without_copies([outcome for outcome in outcomes if isinstance(outcome, Case)])
     if not cases:
@@ -94,33 +102,38 @@ def evaluate_folders(
 def in_threads(
     work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int | None, progress: bool = False
 ) -> list[_Result]:
-    """Decompression and SciPy's filters release the GIL, so threads serve as well as processes would."""
+    """Decompression and NumPy release the GIL, so threads serve as well as processes would."""
     pool = ThreadPoolExecutor(threads or min(granted_threads(), MAX_DEFAULT_THREADS))
     try:
         results = pool.map(work, items)
-        return list(tqdm(results, total=len(items), unit="pair", leave=False, disable=None if progress else True))
+        return list(tqdm(results, total=len(items), unit="scan", leave=False, disable=None if progress else True))
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole queue
 
 
-def _score(pair: Pair, numbering: Numbering) -> Case | Remark:
-    try:
-        return _score_labels(pair, numbering) if pair.contrast == LABELS else _score_scans(pair)
-    except InputError as error:
-        return pair.remark(str(error))
-    except MemoryError:
-        return pair.remark("ran out of memory; lower --threads")
+def _score_group(pairs: list[Pair], numbering: Numbering) -> dict[Pair, Case | Remark]:
+    """Every method's answer to one real file."""
+    truth = cache(partial(read_truth, pairs[0]))
+
+    def score(pair: Pair) -> Case | Remark:
+        try:
+            return _score_labels(pair, numbering) if pair.contrast == LABELS else _score_scans(pair, *truth())
+        except InputError as error:
+            return pair.remark(str(error))
+        except MemoryError:
+            return pair.remark("ran out of memory; lower --threads")
+
+    return {pair: score(pair) for pair in pairs}
 
 
-def _score_scans(pair: Pair) -> Case:
-    comparison, real, notes = read_scans(pair)
-    if np.count_nonzero(comparison.brain) > 0.9 * real.voxels.size:
-        notes.append("the real scan's background is not zero, so the brain scores cover the whole image")
+def _score_scans(pair: Pair, truth: Truth, truth_notes: list[str]) -> Case:
+    synthetic = read_volume(pair.synthetic.path, like=truth.real).voxels
+    comparison, notes = truth.compare(synthetic), list(truth_notes)
     if comparison.gain < 0 or -comparison.synthetic.min() > 0.05 * comparison.synthetic.max():
         notes.append("has large negative values, and only a gain is fitted; if its background is not 0, shift it")
     if is_copy := bool(np.array_equal(comparison.synthetic, comparison.real)):
         notes.append("is a copy of the real scan")
-    return Case(pair, comparison.scores(), notes, is_copy)
+    return Case(pair, comparison.scores() | truth.lesion_scores(synthetic), notes, is_copy)
 
 
 def _score_labels(pair: Pair, numbering: Numbering) -> Case:
@@ -132,7 +145,7 @@ def _score_labels(pair: Pair, numbering: Numbering) -> Case:
     )
     if sum(swapped) > 4 * sum(kept):
         notes.append("labels 1 and 2 look swapped, which spoils the core scores; check --synthetic-labels")
-    return Case(pair, label_scores(predicted, real, volume.spacing), notes)
+    return Case(pair, label_scores(predicted, real, voxel_sizes(volume.affine).tolist()), notes)
 
 
 def _without_copies(cases: list[Case]) -> tuple[list[Case], list[Remark]]:

@@ -3,10 +3,8 @@
 import math
 
 import numpy as np
-from scipy import stats
 
-from ptrt.evaluation.metrics import Scores
-from ptrt.runtime.core.errors import InputError
+from ptrt.evaluation.metrics import Scores, check_shapes, fitted_gain
 from ptrt.runtime.imaging.geometry import bounding_box
 
 
@@ -16,24 +14,29 @@ def error_ranking(synthetic: np.ndarray, deviation: np.ndarray, real: np.ndarray
     `sd_spearman` is that of `deviation`. `gradient_spearman` is that of the source's 3D gradient magnitude, which
     needs no model and so is the score to beat. A constant map ranks nothing, and scores NaN.
     """
-    if not synthetic.shape == deviation.shape == real.shape == source.shape:
-        raise InputError("the volumes differ in shape; resample them to one grid")
-    brain = real != 0
-    if not synthetic[brain].any():
-        raise InputError("the synthetic scan is all zero inside the real brain")
-    box = bounding_box(brain, margin=1)
-    brain = brain[box]
-    made, truth = (volume[box][brain].astype(np.float64) for volume in (synthetic, real))
-    error = _centred_ranks(np.abs(made * (made * truth).sum() / np.square(made).sum() - truth))
-    squared_gradient = np.square(np.gradient(source[box].astype(np.float32))).sum(axis=0)
+    check_shapes(synthetic, deviation, real, source)
+    box = bounding_box(real.T != 0, margin=1)  # transposed, a NIfTI's voxels are visited in memory order
+    brain = real.T[box] != 0
+    made, truth = (volume.T[box][brain].astype(float) for volume in (synthetic, real))
+    error = _centred_ranks(np.abs(made * fitted_gain(made, truth) - truth))
+    squared_gradient = sum(np.square(slope[brain]) for slope in np.gradient(source.T[box].astype(np.float32)))
 
     def spearman(guess: np.ndarray) -> float:
-        ranks = _centred_ranks(guess[brain])
+        ranks = _centred_ranks(guess)
         scale = math.sqrt(np.square(ranks).sum() * np.square(error).sum())
-        return float((ranks * error).sum() / scale) if scale else math.nan
+        return float((ranks * error).sum() / scale) if scale and not np.isnan(guess).any() else math.nan
 
-    return {"sd_spearman": spearman(deviation[box]), "gradient_spearman": spearman(squared_gradient)}
+    return {
+        "sd_spearman": spearman(deviation.T[box][brain]),
+        "gradient_spearman": spearman(np.asarray(squared_gradient)),
+    }
 
 
 def _centred_ranks(values: np.ndarray) -> np.ndarray:
-    return stats.rankdata(values).astype(np.float64) - (values.size + 1) / 2
+    """Ties share their mean rank, so the sort need not be stable, which makes it far faster than SciPy's."""
+    order = np.argsort(values)
+    ordered = values[order]
+    edges = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
+    ranks = np.empty(values.size)
+    ranks[order] = np.repeat((edges[:-1] + edges[1:] - values.size) / 2, np.diff(edges))
+    return ranks

@@ -15,12 +15,14 @@ from phantoms import phantom, write_subject
 from PIL import Image
 from scipy import ndimage
 
+from ptrt.evaluation.lesions import lesion_scores
 from ptrt.evaluation.metrics import Comparison
 from ptrt.evaluation.pictures import worst_cases
 from ptrt.evaluation.report import FILES, summary_lines, write_report
 from ptrt.evaluation.study import evaluate_folders
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tables import write_csv
+from ptrt.runtime.imaging.pictures import CAPTION_HEIGHT, picture_grid
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
 
@@ -73,6 +75,8 @@ def test_the_tables_hold_the_scores_and_tests(report):
     assert {path.name for path in report.iterdir()} == set(FILES)
     results = json.loads((report / "results.json").read_text())
     expected = Comparison(blurred(2, 1.0), voxels("t2", 2), voxels("seg", 2)).scores()
+    expected |= lesion_scores(blurred(2, 1.0), voxels("t2", 2), voxels("seg", 2), phantom(**GEOMETRY).affine)
+    assert (expected["lesions"], expected["lesions_kept"]) == (1, 1)
     for rows in results["cases"], read_csv(report / "scores.csv"):
         (row,) = (row for row in rows if (row["method"], row["subject"]) == ("soft", "c"))
         assert {score: float(row[score]) for score in expected} == pytest.approx(expected)
@@ -89,7 +93,8 @@ def test_the_report_is_inert_self_contained_and_private(report, cohort):
     assert "&lt;b&gt;&amp;x" in page
     assert "<b>&x" not in page
     assert "<script" not in page
-    assert page.count('<figure class="plot">') == 15
+    assert page.count('<figure class="plot">') == 19
+    assert "Bright lesions invented" in page
     assert all(link.startswith(("#", "data:image/png")) for link in re.findall(r'(?:src|href)="([^"]*)"', page))
     for name in FILES:
         text = (report / name).read_text(encoding="utf-8")
@@ -177,7 +182,7 @@ def test_nnunet_output_is_scored_in_its_own_numbering(cohort, tmp_path):
     assert "look swapped" in evaluate_folders(cohort / "real", [tmp_path / "nnunet"]).notes[0].reason
 
 
-def test_the_worst_case_is_drawn_with_the_patients_right_on_the_left(cohort, tmp_path):
+def test_the_worst_case_is_drawn_with_the_patients_left_on_the_left(cohort, tmp_path):
     folder = shutil.copytree(cohort / "sharp", tmp_path / "gan")
     spoiled = voxels("t2", 4)
     spoiled[22:, 26:] = 0  # right and front
@@ -185,9 +190,19 @@ def test_the_worst_case_is_drawn_with_the_patients_right_on_the_left(cohort, tmp
     (strip,) = worst_cases(evaluate_folders(cohort / "real", [folder]), 1)["t2"]
     assert (strip.subject, strip.slice) == ("e", voxels("seg", 4).sum(axis=(0, 1)).argmax())
     picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(strip.panels[1].uri.partition(",")[2]))))
-    assert not picture[:22, :19].any()
-    assert picture[:22, -19:].any()
-    assert picture[-22:, :19].any()
+    preview = picture_grid([[spoiled[..., strip.slice].T]], [""], zoom=1)
+    for drawn in picture, np.asarray(Image.open(io.BytesIO(preview)))[CAPTION_HEIGHT:]:
+        assert not drawn[:22, -19:].any()
+        assert drawn[:22, :19].any()
+        assert drawn[-22:, -19:].any()
+
+
+@pytest.mark.parametrize("word", ["t1c", "t1ce"])
+def test_t1c_is_a_contrast_of_its_own(tmp_path, word):
+    for name, kind in ("real/a_t1", "t1"), ("real/a_t1ce", "t2"), ("gan/a", "t2"):
+        save(tmp_path / f"{name}.nii.gz", voxels(kind))
+    study = evaluate_folders(tmp_path / "real", [tmp_path / "gan"], contrast=word)
+    assert [(case.pair.contrast, case.scores["brain_psnr"]) for case in study.cases] == [("t1c", 120)]
 
 
 def test_csv_text_never_becomes_a_formula(tmp_path):
