@@ -25,7 +25,8 @@ def cpu_graph(graph: Topology, ranges: dict[str, Range], weights: dict[str, Roun
     builder = _Builder(graph, ranges, weights)
     for node in graph.nodes:
         builder.translate(node)
-    builder.nodes.append(helper.make_node("Identity", [builder.get("image", PLAIN)], ["image"]))
+    for output in graph.template.graph.output:
+        builder.nodes.append(helper.make_node("Identity", [builder.get(output.name, PLAIN)], [output.name]))
     return graph.model(builder.nodes, builder.constants)
 
 

@@ -1,75 +1,91 @@
 """Real slices to calibrate on, and others to judge by."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ptrt.runtime.catalogue.subjects import Subject, subject_groups
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
+from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.formats.volumes import read_real_scans
-from ptrt.runtime.imaging.brain import find_brain
-from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.brain import brain_within, find_brain
 from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.slices import Slices
+from ptrt.runtime.imaging.slices import Slices, joined
 
-CALIBRATION_SUBJECTS, CALIBRATION_SLICES = 16, 32
-GATE_SUBJECTS, GATE_SLICES_EACH = 8, 8
+CALIBRATION_SUBJECTS, GATE_SUBJECTS = 16, 8
+# For each task: the fewest slices and the most. Between these, all tasks together get as many as six would.
+CALIBRATION_SLICES, GATE_SLICES = (16, 32), (16, 64)
+MOST_SLICES_EACH = 8
 
 
-@dataclass(frozen=True)
-class Example:
-    """Some slices of one scan, and the same slices of the subject's real contrasts."""
+class Example(NamedTuple):
+    """Some slices of one subject's sources, and the same slices of the real target."""
 
     slices: Slices
-    real: dict[str, np.ndarray]
+    real: np.ndarray
 
 
-Examples = dict[str, list[Example]]
-"""By source contrast."""
+class Examples:
+    """The same few slices of each contrast of some subjects."""
+
+    def __init__(self, subjects: list[Subject], network: Network, limits: tuple[int, int], threads: int) -> None:
+        wanted = int(np.clip(6 * limits[1] // len(network.tasks), *limits))
+        count = min(MOST_SLICES_EACH, -(-wanted // len(subjects)))
+        # Each subject gives other heights, so that together they cover the brain.
+        phases = (0.5 + 0.382 * np.arange(len(subjects))) % 1
+        with ThreadPoolExecutor(min(threads, 4)) as pool:
+            self._subjects = list(pool.map(lambda s, phase: _load(s, network, count, phase), subjects, phases))
+
+    def of(self, task: Task) -> list[Example]:
+        examples = []
+        for scans in self._subjects:
+            if scans.keys() >= {*task.sources, task.target}:
+                first, *further = (scans[source].slices for source in task.sources)
+                if first.mask.any():
+                    examples.append(Example(joined(first, further, first.mask), scans[task.target].real))
+        return examples
 
 
 def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples, Examples]:
-    """To calibrate on, and to judge by. They share no subject; train/ and val/ folders decide which is which."""
-    contrasts = sorted({contrast for task in network.tasks for contrast in task})
-    groups = [[s for s in group if s.scans.keys() >= set(contrasts)] for group in subject_groups(data)]
+    """To calibrate on, and to judge by. They share no patient; train/ and val/ folders decide which is which."""
+
+    def tasks_served(subject: Subject) -> int:
+        return sum(subject.scans.keys() >= {*task.sources, task.target} for task in network.tasks)
+
+    groups = [list(filter(tasks_served, group)) for group in subject_groups(data)]
     fitting, judging = groups if len(groups) == 2 else (groups[0][::2], groups[0][1::2])
     judged = {subject.name for subject in judging}
     fitting = [subject for subject in fitting if subject.name not in judged]
     if not fitting or not judging:
         raise InputError(
-            f"{data}: needs at least two subjects with {', '.join(contrasts).upper()} under BraTS or BIDS names: "
+            f"{data}: needs at least two subjects with the contrasts of a task, under BraTS or BIDS names: "
             "one to calibrate on, and one to check the result on"
         )
 
-    def load(subjects: list[Subject], most: int, slices_each: int | None) -> Examples:
-        chosen = subjects[:: -(-len(subjects) // most)]
-        count = slices_each or min(8, -(-CALIBRATION_SLICES // len(chosen)))
-        # Each subject gives other heights, so that together they cover the brain.
-        phases = (0.5 + 0.382 * np.arange(len(chosen))) % 1
-        with ThreadPoolExecutor(min(threads, 4)) as pool:
-            loaded = list(pool.map(lambda s, p: _examples(s, contrasts, network, count, p), chosen, phases))
-        return {contrast: [examples[contrast] for examples in loaded] for contrast in contrasts}
+    def fullest(subjects: list[Subject], most: int) -> list[Subject]:
+        """Spread over the cohort, with those who serve every task first."""
+        least = sorted(map(tasks_served, subjects))[-most:][0]
+        ranked = sorted((s for s in subjects if tasks_served(s) >= least), key=tasks_served, reverse=True)
+        return ranked[:: -(-len(ranked) // most)] if tasks_served(ranked[0]) == least else ranked[:most]
 
-    return load(fitting, CALIBRATION_SUBJECTS, None), load(judging, GATE_SUBJECTS, GATE_SLICES_EACH)
+    return (
+        Examples(fullest(fitting, CALIBRATION_SUBJECTS), network, CALIBRATION_SLICES, threads),
+        Examples(fullest(judging, GATE_SUBJECTS), network, GATE_SLICES, threads),
+    )
 
 
-def _examples(subject: Subject, contrasts: list[str], network: Network, count: int, phase: float) -> dict[str, Example]:
-    scans = dict(zip(contrasts, read_real_scans([subject.scans[contrast] for contrast in contrasts]), strict=True))
-    examples = {}
-    for contrast, scan in scans.items():
-        brain = find_brain(scan)
-        prepared = Grid(scan, brain, network)
-        tissue = prepared.slices.mask.sum(axis=(1, 2)).cumsum()
+def _load(subject: Subject, network: Network, count: int, phase: float) -> dict[str, Example]:
+    contrasts = [contrast for contrast in network.contrasts if contrast in subject.scans]
+    scans = read_real_scans([subject.scans[contrast] for contrast in contrasts])
+    first = find_brain(scans[0])
+    grid, tissue, loaded = Grid(scans[0], first, network), None, {}
+    for contrast, scan in zip(contrasts, scans, strict=True):
+        brain = first if scan is scans[0] else brain_within(scan, first)
+        slices = grid.slices(brain)
+        tissue = slices.mask.sum(axis=(1, 2)).cumsum() if tissue is None else tissue
         chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
-        real = {
-            name: prepared.on_canvas(np.nan_to_num(axial_view(other.voxels, other.affine)[brain.box].astype("f4")))[
-                chosen
-            ]
-            for name, other in scans.items()
-            if name != contrast
-        }
-        examples[contrast] = Example(prepared.slices.select(chosen), real)
-    return examples
+        loaded[contrast] = Example(slices.select(chosen), grid.on_canvas(brain.values(), brain.mask)[chosen])
+    return loaded

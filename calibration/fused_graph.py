@@ -8,9 +8,8 @@ from onnx import NodeProto
 from ptrt.calibration.observation import Range, blank_values
 from ptrt.calibration.topology import CONVOLUTIONS, Topology, attribute
 from ptrt.calibration.weights import Rounded
+from ptrt.export.blueprints import Operation
 from ptrt.runtime.backends.cpu.layout import FOLDED
-
-Operation = dict[str, Any]
 
 PLAIN = {"Mul": "product", "Exp": "exp", "DepthToSpace": "unfold"}
 WITH_SETTINGS = ("Relu", "Slice", "SpaceToDepth", "Add", "Clip")

@@ -23,8 +23,8 @@ class Verdict(NamedTuple):
 
 
 class Gate:
-    def __init__(self, examples: list[Example], target: str, references: list[np.ndarray]) -> None:
-        self._examples, self._target, self._references = examples, target, references
+    def __init__(self, examples: list[Example], references: list[np.ndarray]) -> None:
+        self._examples, self._references = examples, references
         self._reference_ssim = self._ssim(references)
 
     def judge(self, answers: list[np.ndarray]) -> Verdict:
@@ -36,7 +36,7 @@ class Gate:
         scores = [
             mid_slice_scores(_as_volume(made), _as_volume(real))["mid_ssim"]
             for answer, example in zip(answers, self._examples, strict=True)
-            for made, real in zip(answer.clip(min=1e-3) * example.slices.mask, example.real[self._target], strict=True)
+            for made, real in zip(answer.clip(min=1e-3) * example.slices.mask, example.real, strict=True)
             if real.max() > 0
         ]
         return float(np.mean(scores))

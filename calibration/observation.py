@@ -16,7 +16,7 @@ VALUES_PER_SLICE = 16_000
 PATCHES_PER_SLICE = 128
 MAX_CORRELATED_INPUTS = 2400
 BLANK_SIDE = 192
-RANGE_MARGIN = 1.1  # unseen scans reach further
+RANGE_MARGIN = 1.4  # unseen scans reach further, and clipping one costs far more than the coarser steps do
 
 
 class Range(NamedTuple):
@@ -29,9 +29,9 @@ class Range(NamedTuple):
         return (self.high - self.low) / 255, round(-255 * self.low / (self.high - self.low))
 
 
-def _tensors(graph: Topology, feeds: Feeds, threads: int) -> Iterator[dict[str, np.ndarray]]:
+def _tensors(graph: Topology, feeds: Feeds) -> Iterator[dict[str, np.ndarray]]:
     names = [name for name in graph.quantisable_tensors() if name in graph.producer]
-    session = cpu_session(graph.model(tap=tuple(names)).SerializeToString(), threads)
+    session = cpu_session(graph.model(tap=tuple(names)).SerializeToString())
     for feed in feeds:
         yield {**feed, **dict(zip(names, session.run(names, feed), strict=True))}
 
@@ -40,40 +40,46 @@ def blank_values(graph: Topology) -> dict[str, np.ndarray]:
     """Each tensor's channels in the middle of an empty slice."""
     feed = {name: np.zeros((1, planes, BLANK_SIDE, BLANK_SIDE), "f4") for name, planes in graph.input_planes.items()}
     blank = {}
-    for name, tensor in next(_tensors(graph, [feed], 1)).items():
+    for name, tensor in next(_tensors(graph, [feed])).items():
         middle = slice(tensor.shape[-1] // 2 - 2, tensor.shape[-1] // 2 + 2)  # upsampling leaves a repeating pattern
         blank[name] = tensor[0, :, middle, middle].mean(axis=(1, 2))
     return blank
 
 
-def channel_peaks(graph: Topology, feeds: Feeds, threads: int) -> dict[str, np.ndarray]:
+def channel_peaks(graph: Topology, feeds: Feeds) -> dict[str, np.ndarray]:
     """For each layer's input, each channel's largest magnitude in a typical slice."""
     peaks: dict[str, np.ndarray] = {}
-    for tensors in _tensors(graph, feeds, threads):
+    for tensors in _tensors(graph, feeds):
         for name in {node.input[0] for node in graph.convolutions}:
             peak = np.maximum(tensors[name].max(axis=(0, 2, 3)), -tensors[name].min(axis=(0, 2, 3)))
             peaks[name] = peaks.get(name, 0) + peak / len(feeds)
     return peaks
 
 
-def observe(graph: Topology, feeds: Feeds, threads: int, correlations: dict[str, np.ndarray]) -> dict[str, Range]:
-    """Return each tensor's range, and add the second moments of each layer's input patches to `correlations`."""
+def observe(
+    graph: Topology, feeds: Feeds, correlations: dict[bytes, np.ndarray], known: dict[int, Range]
+) -> dict[str, Range]:
+    """Return each tensor's range, and add the second moments of each kernel's input patches to `correlations`.
+
+    Tensors whose lineage is in `known` take the range given there, and add nothing.
+    """
     rng, values, patches = np.random.default_rng(0), defaultdict(list), defaultdict(list)
-    names = graph.quantisable_tensors()
-    for tensors in _tensors(graph, feeds, threads):
+    ranges = {name: known[key] for name in graph.quantisable_tensors() if (key := graph.lineage[name]) in known}
+    names = [name for name in graph.quantisable_tensors() if name not in ranges]
+    for tensors in _tensors(graph, feeds):
         for name in names:
             values[name].append(tensors[name].ravel()[:: tensors[name].size // VALUES_PER_SLICE | 1].copy())
-        for node in graph.convolutions:
+        for node in (node for node in graph.convolutions if node.input[0] not in ranges):
             kernel = (1, 1) if node.op_type == "ConvTranspose" else graph.filters(node).shape[2:]
             features = tensors[node.input[0]][0]
             if len(features) * np.prod(kernel) <= MAX_CORRELATED_INPUTS and min(features.shape[1:]) >= kernel[0]:
                 windows = sliding_window_view(features, kernel, axis=(1, 2)).transpose(1, 2, 0, 3, 4)
                 y, x = (rng.integers(side, size=PATCHES_PER_SLICE) for side in windows.shape[:2])
-                patches[node.input[1]].append(windows[y, x].reshape(PATCHES_PER_SLICE, -1))
+                patches[graph.kernel_id(node)].append(windows[y, x].reshape(PATCHES_PER_SLICE, -1))
     for layer, rows in patches.items():
         stacked = np.concatenate(rows)
         correlations[layer] = correlations.get(layer, 0) + stacked.T @ stacked
-    return {name: least_error_range(np.concatenate(values[name])) for name in names}
+    return ranges | {name: least_error_range(np.concatenate(values[name])) for name in names}
 
 
 def least_error_range(values: np.ndarray) -> Range:

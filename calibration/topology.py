@@ -1,5 +1,6 @@
 """An FP32 ONNX graph, indexed for the passes that quantise it."""
 
+import hashlib
 from collections import defaultdict
 
 import numpy as np
@@ -10,17 +11,28 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
 class Topology:
-    """A layer is named by its weight tensor, which the sampler's steps and all tasks share."""
+    """A layer is named by its weight tensor, which the sampler's steps share."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.template = model
-        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    def __init__(self, model: onnx.ModelProto, known: dict[bytes, np.ndarray] | None = None) -> None:
+        """Empties the model's tensors. Graphs that are given one `known` hold equal arrays only once."""
+        self._known = {} if known is None else known
+        self._ids: dict[str, bytes] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        for tensor in model.graph.initializer:
+            self.set_constant(tensor.name, numpy_helper.to_array(tensor))
+        model.graph.ClearField("initializer")
+        self.template = onnx.load_from_string(model.SerializeToString())  # a cleared message keeps its memory
         self.nodes: list[NodeProto] = []
-        for node in model.graph.node:
+        for node in self.template.graph.node:
             if node.op_type == "Cast" and node.input[0].endswith(".stored"):
-                self.constants[node.output[0]] = self.constants.pop(node.input[0]).astype(np.float32)
+                self.set_constant(node.output[0], self.constants.pop(node.input[0]).astype(np.float32))
             else:
                 self.nodes.append(node)
+        self.lineage = {value.name: hash(value.name) for value in model.graph.input}
+        """Equal for tensors, of this graph or another, that are computed in the same way."""
+        for node in self.nodes:
+            origins = [self.lineage.get(name) or self._ids.get(name) for name in node.input]
+            self.lineage.update({name: hash((node.op_type, at, *origins)) for at, name in enumerate(node.output)})
         self.producer = {name: node for node in self.nodes for name in node.output}
         self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
@@ -31,6 +43,14 @@ class Topology:
             bias = self.constants[node.input[2]] if len(node.input) > 2 else np.zeros(len(self.filters(node)), "f4")
             node.input[2:] = [f"{node.output[0]}.bias"]
             self.constants[node.input[2]] = bias
+
+    def set_constant(self, name: str, values: np.ndarray) -> None:
+        self._ids[name] = digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode() + values.tobytes()).digest()
+        self.constants[name] = self._known.setdefault(digest, values)
+
+    def kernel_id(self, node: NodeProto) -> bytes:
+        """Equal for layers, of this graph or another, with the same name and weights."""
+        return node.input[1].encode() + self._ids[node.input[1]]
 
     @property
     def input_planes(self) -> dict[str, int]:

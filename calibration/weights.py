@@ -53,15 +53,15 @@ def equalise(graphs: list[Topology], peaks: list[dict[str, np.ndarray]]) -> None
                 seen[group].append(peak / max(peak.max(), 1e-12))
     scales = {group: np.max(shares, axis=0).clip(min=0.05) ** EQUALISING_POWER for group, shares in seen.items()}
 
-    rescaled: dict[str, np.ndarray] = {}
     for graph in graphs:
+        rescaled = set()
         for node in graph.convolutions:
             layer = node.input[1]
             reads, writes = (scales.get(linked[role, layer], np.ones(1, "f4")) for role in ("reads", "writes"))
             if layer not in rescaled:
                 filters = graph.filters(node) * reads[:, None, None] / writes[:, None, None, None]
-                rescaled[layer] = filters.swapaxes(0, 1) if node.op_type == "ConvTranspose" else filters
-            graph.constants[layer] = rescaled[layer]
+                graph.set_constant(layer, filters.swapaxes(0, 1) if node.op_type == "ConvTranspose" else filters)
+                rescaled.add(layer)
             graph.constants[node.input[2]] = graph.constants[node.input[2]] / writes
 
 

@@ -29,9 +29,8 @@ def build(
 
     bundle = Bundle(model)
     known = bundle.network.tasks
-    tasks = [
-        task for task in known if value_of(source) in (None, *task.sources) and value_of(target) in (None, task.target)
-    ]
+    sources = source and (value_of(source),)
+    tasks = [task for task in known if sources in (None, task.sources) and value_of(target) in (None, task.target)]
     if not tasks:
         raise BundleError(f"{bundle.folder}: has no such task; choose from {', '.join(map(str, known))}")
     built = build_engines(

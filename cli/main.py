@@ -13,7 +13,7 @@ from ptrt.cli.export import calibrate, export
 from ptrt.cli.synth import synth
 from ptrt.cli.train import train
 from ptrt.cli.verify import verify
-from ptrt.runtime.core.errors import PtrtError, Refusal
+from ptrt.runtime.core.errors import PtrtError, Refusal, needing_memory
 
 app = typer.Typer(
     help="Synthesise a missing brain MRI contrast. For research, not for diagnosis.",
@@ -36,7 +36,8 @@ app.command()(doctor)
 
 def main() -> None:
     try:
-        app(prog_name="ptrt")
+        with needing_memory("this command"):
+            app(prog_name="ptrt")
     except PtrtError as error:
         print("ptrt:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, Refusal) else 1)

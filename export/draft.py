@@ -1,20 +1,19 @@
 """A bundle while it is being written."""
 
 import hashlib
-import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-from onnx.external_data_helper import set_external_data
-
-from ptrt.export.graphs import SMALLEST_SHARED_TENSOR
+from ptrt.export.blueprints import Blueprint, Place
 from ptrt.runtime.bundle.graphs import TENSOR_FILES, Graph
 from ptrt.runtime.bundle.manifest import MANIFEST, Bundle, manifest_hash
 from ptrt.runtime.core.files import json_bytes
+from ptrt.runtime.core.tasks import Task
 
 ALIGNMENT = 64
+ROW_ALIGNMENT = 8
 
 
 class Draft:
@@ -27,30 +26,64 @@ class Draft:
     def add_file(self, name: str, content: bytes) -> None:
         (self.folder / name).write_bytes(content)
 
-    def add_graph(self, graph: Graph, model: onnx.ModelProto) -> None:
-        """Moves the model's larger tensors out of it."""
-        for tensor in model.graph.initializer:
-            if len(content := tensor.raw_data) >= 4 * SMALLEST_SHARED_TENSOR:
-                set_external_data(tensor, TENSOR_FILES[graph.kind], self._store(graph, content), len(content))
-                tensor.ClearField("raw_data")
-        self.add_file(graph.file, model.SerializeToString())
-        self.manifest["graphs"][graph.name] = {}
+    def add_graphs(self, kind: str, graphs: Iterable[tuple[Task, Sequence[Blueprint]]]) -> None:
+        """Each task's graph without noise and with it. The first task of each shape lends its name to the files."""
+        known: dict[bytes, bytes] = {}  # so that memory holds one copy of the weights
+        groups: dict[tuple[bytes, bytes], dict[Task, tuple[Blueprint, Blueprint]]] = defaultdict(dict)
+        for task, (plain, noisy) in graphs:
+            for blueprint in (plain, noisy):
+                blueprint.constants = [known.setdefault(content, content) for content in blueprint.constants]
+            groups[plain.shape, noisy.shape][task] = plain, noisy
+        for group in groups.values():
+            self._add_group(kind, group)
 
-    def add_operations(self, graph: Graph, operations: list[dict[str, Any]]) -> None:
-        def stored(array: np.ndarray) -> dict[str, Any]:
-            return {"offset": self._store(graph, array.tobytes()), "shape": array.shape}
+    def _add_group(self, kind: str, group: dict[Task, tuple[Blueprint, Blueprint]]) -> None:
+        template, rows = Graph(next(iter(group)), kind), [bytearray() for _ in group]
+        columns: dict[tuple[bytes, ...], Place] = {}
 
-        self.add_file(graph.file, json.dumps(operations, default=stored).encode())
-        self.manifest["graphs"][graph.name] = {}
+        def place(column: tuple[bytes, ...], most_inline: int) -> Place | None:
+            """`column` is one constant, as each task has it."""
+            if len(set(column)) == 1:
+                return self._store(TENSOR_FILES[kind], column[0]) if len(column[0]) > most_inline else None
+            if column not in columns:
+                columns[column] = Place(template.table, len(rows[0]), len(column[0]))
+                for row, content in zip(rows, column, strict=True):
+                    row += content + bytes(-len(content) % ROW_ALIGNMENT)
+            return columns[column]
 
-    def _store(self, graph: Graph, content: bytes) -> int:
-        """The offset in the graph's tensor file."""
-        key = TENSOR_FILES[graph.kind], hashlib.sha256(content).digest()
+        for noisy, blueprints in zip((False, True), zip(*group.values(), strict=True), strict=True):
+            constants = zip(*(blueprint.constants for blueprint in blueprints), strict=True)
+            places = [place(column, blueprints[0].most_inline) for column in constants]
+            self.add_file(template._replace(noisy=noisy).file, blueprints[0].file(places))
+        if size := len(rows[0]):
+            self.add_file(template.table, b"".join(rows))
+        for number, task in enumerate(group):
+            where = {"template": template.task.key, **({"row": [number * size, (number + 1) * size]} if size else {})}
+            for noisy in (False, True):
+                self.manifest["graphs"][Graph(task, kind, noisy).name] = {**where, "agreement_db": 0, "probe_db": 0}
+
+    def _store(self, file: str, content: bytes) -> Place:
+        key = file, hashlib.sha256(content).digest()
         if key not in self._offsets:
-            with (self.folder / key[0]).open("ab") as store:
+            with (self.folder / file).open("ab") as store:
                 self._offsets[key] = store.tell()
                 store.write(content + bytes(-len(content) % ALIGNMENT))
-        return self._offsets[key]
+        return Place(file, self._offsets[key], len(content))
+
+    def record(self, graph: Graph, **measured: Any) -> None:
+        self.manifest["graphs"][graph.name].update(measured)
+
+    def withdraw(self, rejected: list[Graph], kept: list[Graph]) -> None:
+        """Forget graphs, and delete the files that none of `kept` uses."""
+        bundle = self.seal()
+
+        def files(graphs: list[Graph]) -> set[str]:
+            return {name for g in map(bundle.template, graphs) for name in (g.file, g.table, TENSOR_FILES[g.kind])}
+
+        for name in files(rejected) - files(kept):
+            (self.folder / name).unlink(missing_ok=True)
+        for graph in rejected:
+            del self.manifest["graphs"][graph.name]
 
     def seal(self) -> Bundle:
         """Write the manifest for the files as they now are."""

@@ -1,7 +1,9 @@
 """`ptrt export`: a checkpoint in, a checked bundle out, or nothing."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ptrt.export.blueprints import OnnxBlueprint
+from ptrt.export.constants import task_kernels
 from ptrt.export.draft import Draft
-from ptrt.export.graphs import classifier_graph, float_graphs, with_fp16_storage
+from ptrt.export.graphs import FloatGraphs, classifier_graph, to_fp16, with_fp16_storage
 from ptrt.export.probe import probe_stacks
 from ptrt.model.checkpoint import pack_model
 from ptrt.model.prob_bbdm import ProbBBDM
@@ -20,15 +24,15 @@ from ptrt.runtime.backends.cpu.backend import CpuBackend
 from ptrt.runtime.backends.cpu.onnx_cpu import OnnxCpuBackend
 from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.backends.weights import load_weights
-from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
-from ptrt.runtime.bundle.graphs import FP32, FUSED, Graph
+from ptrt.runtime.bundle.agreement import REQUIRED_DB
+from ptrt.runtime.bundle.graphs import FP16, FP32, FUSED, Graph
 from ptrt.runtime.bundle.manifest import CLASSIFIER, FORMAT_VERSION, MANIFEST, PROBE, WEIGHTS, Bundle
-from ptrt.runtime.bundle.probe import PROBE_DRAW, answer_key, probe_slices, read_probe
+from ptrt.runtime.bundle.probe import PROBE_DRAW, answer_key, deviation_key, probe_slices
 from ptrt.runtime.core.errors import AccuracyError, BundleError, OutputError
 from ptrt.runtime.core.files import atomic_folder
-from ptrt.runtime.core.network import Network
+from ptrt.runtime.core.network import DEVIATION, IMAGE, Network
 from ptrt.runtime.core.onnx_sessions import cpu_session
-from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS, Task
 
 FP16_MAX = 65504.0
 FP16_HEADROOM = 16  # other scans will push activations further than the validation scans did
@@ -50,43 +54,52 @@ def export(
     model = model.half().float()  # stored once, in FP16, so the reference is these rounded weights
 
     with atomic_folder(out) as folder:
-        draft = Draft(folder, _manifest(model, provenance))
+        network = _network(model)
+        draft = Draft(folder, _manifest(network, provenance))
         draft.add_file(WEIGHTS, pack_model(model, provenance, torch.float16))
         draft.add_file(CLASSIFIER, classifier_graph(model).SerializeToString())
-        graphs = []
-        for graph, proto in float_graphs(model):
-            draft.add_graph(graph, with_fp16_storage(proto) if graph.kind == FP32 else proto)
-            graphs.append(graph)
+        graphs = FloatGraphs(model, network)
+        # A template's file is named after its first task, and the paper's tasks are the best known.
+        tasks = sorted(network.tasks, key=lambda task: task not in PAPER_TASKS[:1])
+        for kind, convert in ((FP32, partial(with_fp16_storage, by_task=task_kernels(model))), (FP16, to_fp16)):
+            pairs = ([OnnxBlueprint(convert(graphs.of(task, noisy))) for noisy in (False, True)] for task in tasks)  # type: ignore[operator]
+            draft.add_graphs(kind, zip(tasks, pairs, strict=True))
         draft.add_file(PROBE, _probe(draft.seal(), threads))
         bundle = draft.seal()
         _check_classifier(bundle, model)
-        for graph in graphs:
-            found = probe_agreement(bundle, graph, threads)
-            if found < REQUIRED_DB[graph.kind]:
-                raise AccuracyError(
-                    f"{graph.name} agrees with PyTorch to {found:.1f} dB, below {REQUIRED_DB[graph.kind]:.0f}; "
-                    "no bundle was written"
-                )
-            draft.manifest["graphs"][graph.name] = {
-                "agreement_db": found,
-                "measured_on": "the probe, by ONNX Runtime on a CPU, which computes in FP32",
-                "probe_db": found,
-            }
-            say(f"{graph.name:22} agrees with PyTorch to {found:.1f} dB")
+        for kind in (FP32, FP16):
+            say(f"{kind} agrees with PyTorch to {_check_graphs(draft, bundle, kind, threads):.1f} dB in its worst task")
         draft.seal()
     return Bundle(out)
+
+
+def _check_graphs(draft: Draft, bundle: Bundle, kind: str, threads: int) -> float:
+    """Record every graph's agreement, and return the worst."""
+
+    def agreement(graph: Graph) -> float:
+        with backend_of_kind(bundle, kind, 1) as backend:
+            return probe_agreement(backend, graph)
+
+    graphs = [Graph(task, kind, noisy) for task in bundle.network.tasks for noisy in (False, True)]
+    with ThreadPoolExecutor(threads) as pool:
+        figures = list(pool.map(agreement, graphs))
+    for graph, found in zip(graphs, figures, strict=True):
+        if found < REQUIRED_DB[kind]:
+            raise AccuracyError(
+                f"{graph.name} agrees with PyTorch to {found:.1f} dB, below {REQUIRED_DB[kind]:.0f}; "
+                "no bundle was written"
+            )
+        where = "the probe, by ONNX Runtime on a CPU, which computes in FP32"
+        draft.record(graph, agreement_db=found, measured_on=where, probe_db=found)
+    return min(figures)
 
 
 def backend_of_kind(bundle: Bundle, kind: str, threads: int) -> Backend:
     return (CpuBackend if kind == FUSED else OnnxCpuBackend)(bundle, Settings(kind, threads))
 
 
-def probe_agreement(bundle: Bundle, graph: Graph, threads: int) -> float:
-    """Of any kind of graph, run on the CPU."""
-    slices, expected = read_probe(bundle.path(PROBE), graph.task, graph.noisy)
-    with backend_of_kind(bundle, graph.kind, threads) as backend:
-        answer = backend.run_unproven(slices, graph.task, PROBE_DRAW if graph.noisy else None)
-    return round(compare(expected, answer, slices.mask).decibels, 1)
+def probe_agreement(backend: Backend, graph: Graph) -> float:
+    return round(backend.answer_probe(graph.task, graph.noisy), 1)
 
 
 def check_bundle_output(out: Path, overwrite: bool) -> None:
@@ -108,19 +121,36 @@ def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
     shape = model.architecture
     with PeakRecorder() as recorder:
         for index, key in enumerate(shape.tasks):
-            stacks = probe_stacks(Task.from_key(key).source, shape.context_slices, shape.bbdm_denoiser)[:1]
-            model(torch.from_numpy(stacks).float(), torch.tensor(index))
+            stacks = [
+                probe_stacks(one, shape.context_slices, shape.bbdm_denoiser) for one in Task.from_key(key).sources
+            ]
+            model(torch.from_numpy(np.concatenate(stacks, axis=1)[:1]).float(), torch.tensor(index))
     if not (peak := max(recorded_peak, recorder.peak)) * FP16_HEADROOM <= FP16_MAX:
         raise AccuracyError(f"activations reach {peak:.3g}, so FP16 could overflow; no bundle was written")
 
 
-def _manifest(model: ProbBBDM, provenance: dict[str, Any]) -> dict[str, Any]:
+def _network(model: ProbBBDM) -> Network:
     shape = model.architecture
-    sizes = (shape.steps, shape.stride, shape.context_slices, shape.context_mm)
-    network = Network((), *sizes, croppable=not shape.bbdm_denoiser, latent_skip=shape.latent_skip)
+    tasks = tuple(map(Task.from_key, shape.tasks))
+    return Network(
+        tasks,
+        shape.steps,
+        shape.stride,
+        shape.context_slices,
+        shape.context_mm,
+        croppable=not shape.bbdm_denoiser,
+        latent_skip=shape.latent_skip,
+        contrasts=tuple(name for name in CONTRASTS if any(name in (*task.sources, task.target) for task in tasks)),
+        labels=shape.labels,
+        # Only with the skip has the latent's deviation been trained to be that of the error.
+        outputs=(IMAGE, DEVIATION) if shape.encoder and shape.latent_skip else (IMAGE,),
+    )
+
+
+def _manifest(network: Network, provenance: dict[str, Any]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "network": {**asdict(network), "tasks": shape.tasks},
+        "network": {**asdict(network), "tasks": [task.key for task in network.tasks]},
         "provenance": provenance,
         "graphs": {},
     }
@@ -129,13 +159,17 @@ def _manifest(model: ProbBBDM, provenance: dict[str, Any]) -> dict[str, Any]:
 def _probe(bundle: Bundle, threads: int) -> bytes:
     network = bundle.network
     arrays: dict[str, Any] = {
-        task.source: probe_stacks(task.source, network.context_slices, not network.croppable) for task in network.tasks
+        contrast: probe_stacks(contrast, network.context_slices, not network.croppable)
+        for contrast in network.contrasts
     }
-    with open_backend("torch", bundle, Settings("fp32", threads)) as reference:
+    with open_backend("torch", bundle, Settings(FP32, threads)) as reference:
         for task in network.tasks:
-            slices = probe_slices(arrays[task.source].astype(np.float32))
-            for draw in (None, PROBE_DRAW):
-                arrays[answer_key(task, draw is not None)] = reference.run_unproven(slices, task, draw) * slices.mask
+            slices = probe_slices([arrays[source] for source in task.sources])
+            image, *deviation = reference.all_outputs(slices, task) * slices.mask
+            arrays[answer_key(task, False)] = image
+            arrays[answer_key(task, True)] = reference.run_unproven(slices, task, PROBE_DRAW) * slices.mask
+            if deviation:
+                arrays[deviation_key(task)] = deviation[0].astype(np.float16)
     packed = BytesIO()
     np.savez_compressed(packed, **arrays)
     return packed.getvalue()
@@ -143,6 +177,6 @@ def _probe(bundle: Bundle, threads: int) -> bytes:
 
 def _check_classifier(bundle: Bundle, model: ProbBBDM) -> None:
     slices = probe_stacks("t1", 1).astype(np.float32)
-    logits = cpu_session(bundle.path(CLASSIFIER)).run(None, {"slices": slices})[0]
+    logits = cpu_session(bundle.read(CLASSIFIER)).run(None, {"slices": slices})[0]
     if not np.allclose(logits, model.classifier(torch.from_numpy(slices)), atol=1e-2):
         raise AccuracyError("the contrast classifier's graph disagrees with PyTorch; no bundle was written")

@@ -1,18 +1,18 @@
-"""From the PyTorch model to one ONNX graph per task, holding the encoder and the unrolled sampler."""
+"""From the PyTorch model to ONNX graphs that hold the encoder and the unrolled sampler."""
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxscript.optimizer
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from ptrt.export.constants import Template, task_constants
 from ptrt.model.prob_bbdm import ProbBBDM
-from ptrt.runtime.bundle.graphs import FP16, FP32, Graph
+from ptrt.runtime.core.network import DEVIATION, Network
 from ptrt.runtime.core.tasks import Task
 
 OPSET = 19  # TensorRT 10.3 stops at 20, and FP16 Q/DQ needs 19
@@ -20,53 +20,53 @@ IR_VERSION = 9
 SMALLEST_SHARED_TENSOR = 256
 
 
-def float_graphs(model: ProbBBDM) -> Iterator[tuple[Graph, onnx.ModelProto]]:
-    for noisy in (False, True):
-        traced = _trace_synthesis(model, noisy)
-        for index, key in enumerate(model.architecture.tasks):
-            bound = _bind_task(traced, index)
-            yield Graph(Task.from_key(key), FP32, noisy), bound
-            yield Graph(Task.from_key(key), FP16, noisy), to_fp16(bound)
+class FloatGraphs:
+    """Traces the model once for each shape of graph, and gives any task's FP32 graph from that."""
+
+    def __init__(self, model: ProbBBDM, network: Network) -> None:
+        self._model, self._network = model, network
+        self._traced: dict[tuple[bool, bool], onnx.ModelProto] = {}
+
+    def of(self, task: Task, noisy: bool) -> onnx.ModelProto:
+        if (key := (len(task.sources) > 1, noisy)) not in self._traced:
+            self._traced[key] = self._trace(task, noisy)
+        graph, constants = onnx.ModelProto(), task_constants(self._model, task)
+        graph.CopyFrom(self._traced[key])
+        for tensor in graph.graph.initializer:
+            if tensor.name in constants:
+                tensor.CopyFrom(numpy_helper.from_array(constants[tensor.name].numpy(), tensor.name))
+        planes = self._network.input_planes(task, noisy)
+        for value in (*graph.graph.input, *graph.graph.output):
+            batch, channels, height, width = value.type.tensor_type.shape.dim
+            batch.dim_param, height.dim_param, width.dim_param = "batch", "height", "width"
+            channels.dim_value = planes.get(value.name, 1)
+        return graph
+
+    def _trace(self, task: Task, noisy: bool) -> onnx.ModelProto:
+        stride, outputs, dim = self._network.stride, self._network.outputs, torch.export.Dim
+        planes = self._network.input_planes(task, noisy)
+        inputs = {name: torch.rand(2, count, 3 * stride, 5 * stride) for name, count in planes.items()}
+        axes = {0: dim("batch"), 2: stride * dim("rows", min=2), 3: stride * dim("columns", min=2)}
+        template = Template(self._model, task, DEVIATION in outputs).eval()
+        return _tidy(_trace(template, inputs, dict.fromkeys(inputs, axes), outputs))
 
 
 def classifier_graph(model: ProbBBDM) -> onnx.ModelProto:
     axes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    return _tidy(_trace(model.classifier, {"slices": torch.rand(2, 1, 64, 96)}, {"slices": axes}, "logits"))
+    return _tidy(_trace(model.classifier, {"slices": torch.rand(2, 1, 64, 96)}, {"slices": axes}, ["logits"]))
 
 
-def _trace_synthesis(model: ProbBBDM, noisy: bool) -> onnx.ModelProto:
-    shape = model.architecture
-    size = (3 * shape.stride, 5 * shape.stride)
-    inputs = {"stack": torch.rand(2, shape.context_slices, *size), "task": torch.tensor(0)}
-    if noisy:
-        inputs["noise"] = torch.randn(2, shape.steps, *size)
-    dim = torch.export.Dim
-    axes = {0: dim("batch"), 2: shape.stride * dim("rows", min=2), 3: shape.stride * dim("columns", min=2)}
-    return _trace(model, inputs, {name: None if name == "task" else axes for name in inputs}, "image")
-
-
-def _trace(module: torch.nn.Module, inputs: dict[str, torch.Tensor], axes: dict, output: str) -> onnx.ModelProto:
+def _trace(
+    module: torch.nn.Module, inputs: dict[str, torch.Tensor], axes: dict, outputs: Sequence[str]
+) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is missing
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            module, kwargs=inputs, dynamic_shapes=axes, output_names=[output], opset_version=OPSET, verbose=False
+            module, kwargs=inputs, dynamic_shapes=axes, output_names=list(outputs), opset_version=OPSET, verbose=False
         )
     assert program is not None
     return program.model_proto
-
-
-def _bind_task(traced: onnx.ModelProto, index: int) -> onnx.ModelProto:
-    """Make the task a constant, which folds into every convolution's bias."""
-    model = onnx.ModelProto()
-    model.CopyFrom(traced)
-    model.graph.input.remove(next(value for value in model.graph.input if value.name == "task"))
-    model.graph.initializer.append(numpy_helper.from_array(np.array(index, np.int64), "task"))
-    model = _tidy(onnxscript.optimizer.optimize(model))
-    for value in (*model.graph.input, *model.graph.output):
-        for axis, name in ((0, "batch"), (2, "height"), (3, "width")):
-            value.type.tensor_type.shape.dim[axis].dim_param = name
-    return model
 
 
 def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -80,7 +80,7 @@ def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def to_fp16(fp32: onnx.ModelProto) -> onnx.ModelProto:
-    """Every tensor inside becomes FP16, for strongly typed engines. Inputs and the output stay FP32."""
+    """Every tensor inside becomes FP16, for strongly typed engines. Inputs and outputs stay FP32."""
     model = onnx.ModelProto()
     model.CopyFrom(fp32)
     graph = model.graph
@@ -99,18 +99,22 @@ def to_fp16(fp32: onnx.ModelProto) -> onnx.ModelProto:
             names[:] = [f"{name}.fp16" if name in outer else name for name in names]
     for value in graph.input:
         graph.node.insert(0, helper.make_node("Cast", [value.name], [f"{value.name}.fp16"], to=TensorProto.FLOAT16))
-    graph.node.append(helper.make_node("Cast", ["image.fp16"], ["image"], to=TensorProto.FLOAT))
+    for value in graph.output:
+        graph.node.append(helper.make_node("Cast", [f"{value.name}.fp16"], [value.name], to=TensorProto.FLOAT))
     return model
 
 
-def with_fp16_storage(fp32: onnx.ModelProto) -> onnx.ModelProto:
-    """Store weights that FP16 holds exactly as FP16, so that both precisions share them. Loading casts them back."""
+def with_fp16_storage(fp32: onnx.ModelProto, by_task: Collection[str]) -> onnx.ModelProto:
+    """Store weights that FP16 holds exactly as FP16, so that both precisions share them. Loading casts them back.
+
+    The layers in `by_task` are left alone, so that no task's graph differs in shape by the luck of its values.
+    """
     model = onnx.ModelProto()
     model.CopyFrom(fp32)
     for tensor in model.graph.initializer:
         values, name = numpy_helper.to_array(tensor), tensor.name
         if values.dtype == np.float32 and values.ndim > 1 and values.size >= SMALLEST_SHARED_TENSOR:  # noqa: SIM102
-            if np.array_equal(halved := values.astype(np.float16), values):
+            if name not in by_task and np.array_equal(halved := values.astype(np.float16), values):
                 tensor.CopyFrom(numpy_helper.from_array(halved, f"{name}.stored"))
                 model.graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT))
     return model

@@ -5,10 +5,15 @@ from scipy import ndimage
 
 from ptrt.runtime.imaging.intensity import standardise
 
-SHAPE = (96, 128)
+SHAPE = (64, 96)
 COSTLY_SHAPE = (32, 64)  # for networks as large as the paper's, which take seconds a slice
 # Fluid, grey matter, white matter, lesion.
-TISSUE_VALUES = {"t1": (0.35, 0.85, 1.15, 0.75), "t2": (2.3, 1.1, 0.8, 1.7), "flair": (0.35, 1.15, 0.9, 1.8)}
+TISSUE_VALUES = {
+    "t1": (0.35, 0.85, 1.15, 0.75),
+    "t1c": (0.4, 0.9, 1.1, 1.9),
+    "t2": (2.3, 1.1, 0.8, 1.7),
+    "flair": (0.35, 1.15, 0.9, 1.8),
+}
 
 
 def probe_stacks(contrast: str, context: int, costly: bool = False) -> np.ndarray:

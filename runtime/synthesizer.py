@@ -13,9 +13,9 @@ from ptrt.runtime.backends.selection import Selector
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.choices import check_sampling
-from ptrt.runtime.core.errors import BundleError, InputError, PtrtError
+from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing_memory
 from ptrt.runtime.core.network import DEVIATION
-from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, display
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, display
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.nifti_writing import image_like
 from ptrt.runtime.formats.sources import Source, read_source
@@ -79,7 +79,7 @@ class Synthesizer:
     ) -> Synthesis:
         """Synthesise `target` from a file, a DICOM folder or a nibabel image, and from the subject's `others`."""
         timings = Timings()
-        with timings.of("read"):
+        with timings.of("read"), needing_memory(str(scan) if isinstance(scan, str | PathLike) else "the image"):
             given, further = read_sources(scan, mask, others)
         job = self.prepare(given, others=further, source=source, timings=timings)
         return self.finish(job, target=target, sd=sd, samples=samples, seed=seed)
@@ -89,7 +89,8 @@ class Synthesizer:
     ) -> Job:
         """The first half of `run`, after reading: find the brain, normalise each scan and name its contrast."""
         timings = Timings() if timings is None else timings
-        return prepare_job([(source, given), *others], self.bundle.network, self._classifier, self.threads, timings)
+        with needing_memory(given.scan.name):
+            return prepare_job([(source, given), *others], self.bundle.network, self._classifier, self.threads, timings)
 
     def finish(
         self, job: Job, *, target: str | None = None, sd: bool = False, samples: int | None = None, seed: int = 0
@@ -101,7 +102,11 @@ class Synthesizer:
         if sd and DEVIATION not in self.bundle.network.outputs:
             remedy = "export it again" if self.bundle.network.latent_skip else "use --samples"
             raise BundleError(f"{self.bundle.folder}: gives no deviation of its own for --sd; {remedy}")
-        task, timings, noisy = job.task(target, self.bundle.network), Timings(job.timings), samples is not None
+        with needing_memory(job.scans[0].given.scan.name):
+            return self._make(job, job.task(target, self.bundle.network), sd, samples, seed)
+
+    def _make(self, job: Job, task: Task, sd: bool, samples: int | None, seed: int) -> Synthesis:
+        timings, noisy = Timings(job.timings), samples is not None
         with timings.of("load"):
             backend, passed_over = self._selector.choose(task, noisy)
         with timings.of("prepare"):

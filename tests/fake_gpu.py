@@ -8,7 +8,7 @@ import numpy as np
 
 from ptrt.runtime.backends.cuda.gpu import CudaError
 from ptrt.runtime.core.onnx_sessions import cpu_session
-from ptrt.runtime.imaging.slices import with_context
+from ptrt.runtime.imaging.slices import joined, with_context
 
 SPACING = 2**36
 
@@ -112,11 +112,12 @@ class FakeGpu:
     def enqueue_network(self, stream, network, tensors):
         """`tensors` gives each one's address and shape."""
         tensors = dict(tensors)
-        image = tensors.pop("image")
+        outputs = [tensors.pop(name) for name in ("image", "deviation") if name in tensors]
 
         def run():
             inputs = {name: self.floats_at(*place) for name, place in tensors.items()}
-            self.floats_at(*image)[:] = network(**inputs)
+            for place, answer in zip(outputs, network(**inputs), strict=False):
+                self.floats_at(*place)[:] = answer
 
         self.enqueue(stream, run)
 
@@ -124,21 +125,24 @@ class FakeGpu:
 def mixing_network(stack, noise=None):
     """Weighs every channel differently, so that a misplaced plane changes the answer."""
     inputs = stack if noise is None else np.concatenate([stack, noise], axis=1)
-    return sum((channel + 1) * inputs[:, [channel]] for channel in range(inputs.shape[1]))
+    mixed = sum((channel + 1) * inputs[:, [channel]] for channel in range(inputs.shape[1]))
+    return mixed, -mixed
 
 
-def onnx_network(path):
-    session = cpu_session(path)
-    return lambda **inputs: session.run(None, inputs)[0]
+def onnx_network(content):
+    session = cpu_session(*content)
+    return lambda **inputs: session.run(None, inputs)
 
 
-def random_slices(context, count=11, seed=0, sides=(96, 128), spacing=2.0):
+def random_slices(context, count=11, seed=0, sides=(96, 128), spacing=2.0, sources=1):
     """A cone of random tissue, so that batches crop to different shapes."""
     z, y, x = np.ogrid[:count, : sides[0], : sides[1]]
     mask = np.hypot(y / sides[0] - 0.5, x / sides[1] - 0.5) < 0.5 * (z + 1) / count
-    volume = np.random.default_rng(seed).uniform(0.5, 1.5, mask.shape).astype(np.float32) * mask
-    return with_context(volume, mask, context, spacing)
+    volumes = np.random.default_rng(seed).uniform(0.5, 1.5, (sources, *mask.shape)).astype(np.float32) * mask
+    first, *further = (with_context(volume, mask, context, spacing) for volume in volumes)
+    return joined(first, further, mask)
 
 
 def assert_mixed(answer, slices):
-    np.testing.assert_array_equal(answer[slices.mask], mixing_network(slices.stacks)[:, 0][slices.mask])
+    stack = slices.stacks.reshape(len(answer), -1, *answer.shape[1:])
+    np.testing.assert_array_equal(answer[slices.mask], mixing_network(stack)[0][:, 0][slices.mask])

@@ -15,11 +15,15 @@ from ptrt.runtime.backends.cuda.engines.library import Library
 SCRATCH = 4096
 
 
+def read_graph(path):
+    return Path(path).read_bytes(), {other.name: other.read_bytes() for other in Path(path).parent.iterdir()}
+
+
 class FakeTensorRT:
     NetworkDefinitionCreationFlag = Names(STRONGLY_TYPED=1)
     MemoryPoolType = Names(WORKSPACE="workspace")
     ExecutionContextAllocationStrategy = Names(USER_MANAGED="user managed")
-    BuilderFlag = Names(REQUIRE_USER_ALLOCATION="user allocation")
+    BuilderFlag = Names(REQUIRE_USER_ALLOCATION="user allocation", REFIT="refit")
     DynamicShapesKernelSpecializationStrategy = Names(EAGER="eager")
     CudaGraphStrategy = Names(DISABLED="disabled")
     ComputeCapability = Names(CURRENT="current", __members__={"CURRENT": "current", "SM80": 80, "SM86": 86})
@@ -27,10 +31,10 @@ class FakeTensorRT:
     class ILogger:
         Severity = Names(INTERNAL_ERROR=0, ERROR=1, WARNING=2)
 
-    def __init__(self, gpu, *, rtx=False, version="10.3.0", network_of=lambda path: mixing_network):
+    def __init__(self, gpu, *, rtx=False, version="10.3.0", network_of=lambda content: mixing_network):
         self.gpu, self.rtx, self.__version__, self.network_of = gpu, rtx, version, network_of
         self.failing, self.builds, self.contexts, self.alive = set(), [], [], weakref.WeakSet()
-        self.cuda, self.kernels_offered = b"12.6", []
+        self.cuda, self.kernels_offered, self.refits = b"12.6", [], []
         self.library = Library(self, is_rtx=rtx)
 
     def works(self, step):
@@ -47,10 +51,29 @@ class FakeTensorRT:
 
     def OnnxParser(self, network, logger):
         def parse_from_file(path):
-            network.path = path
+            network.path, network.content = path, read_graph(path)
             return self.works("parse")
 
         return Names(parse_from_file=parse_from_file)
+
+    def Refitter(self, engine, logger):
+        engine = weakref.proxy(engine)
+
+        def refit_cuda_engine():
+            assert engine.refittable and not engine.used, "refitting needs the flag, and spoils captured graphs"
+            engine.network = self.network_of(refitter.content)
+            return self.works("refit")
+
+        refitter = Names(refit_cuda_engine=refit_cuda_engine)
+        return refitter
+
+    def OnnxParserRefitter(self, refitter, logger):
+        def refit_from_file(path):
+            refitter.content = read_graph(path)
+            self.refits.append(Path(path).name)
+            return True
+
+        return Names(refit_from_file=refit_from_file)
 
     def Runtime(self, logger):
         def deserialize_cuda_engine(plan):
@@ -77,8 +100,8 @@ class Builder:
     def build_serialized_network(self, network, config):
         if not (self.trt.works("build") and self.trt.works(f"build for {config.capability}")):
             return None
-        self.trt.builds.append(Names(file=Path(network.path).name, **vars(config)))
-        return json.dumps({"path": network.path, "shapes": config.shapes, "serial": len(self.trt.builds)}).encode()
+        self.trt.builds.append(Names(file=Path(network.path).name, content=network.content, **vars(config)))
+        return json.dumps({"shapes": config.shapes, "serial": len(self.trt.builds)}).encode()
 
 
 class Config:
@@ -126,7 +149,9 @@ class RuntimeConfig:
 
 class Engine:
     def __init__(self, trt, plan):
-        self.trt, self.shapes, self.network = trt, plan["shapes"], trt.network_of(plan["path"])
+        build = trt.builds[plan["serial"] - 1]
+        self.trt, self.shapes, self.network = trt, plan["shapes"], trt.network_of(build.content)
+        self.refittable, self.used = "refit" in build.flags, False
         self.device_memory_size_v2 = SCRATCH * len(self.shapes)  # so a noisy engine needs more
         trt.alive.add(self)
 
@@ -137,6 +162,7 @@ class Engine:
         if self.trt.rtx:
             assert (how.dynamic_shapes_kernel_specialization_strategy, how.cuda_graph_strategy) == ("eager", "disabled")
         assert (how.strategy if self.trt.rtx else how) == "user managed"
+        self.used = True
         return Context(self) if self.trt.works("context") else None
 
 
@@ -173,7 +199,10 @@ class Context:
         assert self.seen.scratch
         self.seen.streams.add(stream)
         batch, _, *sides = self.seen.shapes["stack"]
-        shapes = {**self.seen.shapes, "image": (batch, 1, *sides)}
+        shapes = {
+            **self.seen.shapes,
+            **dict.fromkeys(self.seen.addresses.keys() - self.seen.shapes.keys(), (batch, 1, *sides)),
+        }
         tensors = {name: (self.seen.addresses[name], shape) for name, shape in shapes.items()}
         engine, alive = weakref.proxy(self.engine), weakref.ref(self)
 

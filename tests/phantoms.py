@@ -7,7 +7,12 @@ import numpy as np
 from scipy import ndimage
 
 # Background, fluid, grey matter, white matter, lesion.
-TISSUE_VALUES = {"t1": [0, 250, 650, 950, 550], "t2": [0, 1900, 950, 650, 1500], "flair": [0, 200, 950, 720, 1500]}
+TISSUE_VALUES = {
+    "t1": [0, 250, 650, 950, 550],
+    "t1c": [0, 250, 700, 900, 1700],
+    "t2": [0, 1900, 950, 650, 1500],
+    "flair": [0, 200, 950, 720, 1500],
+}
 
 
 def tissue_map(seed, shape, spacing):

@@ -11,7 +11,7 @@ from ptrt.runtime import Synthesizer
 from ptrt.runtime.bundle.manifest import FORMAT_VERSION, Bundle
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("released").iterdir()), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(Path(__file__).with_name("released").glob("format-*")), ids=lambda path: path.name)
 def released(request, tmp_path):
     shutil.unpack_archive(request.param, tmp_path)
     return tmp_path

@@ -17,7 +17,7 @@ from ptrt.training.task_terms import TaskTerms
 MUON_MOMENTUM = 0.95
 MUON_MIN_CHANNELS = 16
 ADAM_SHARE_OF_MUON_RATE = 0.15
-TASK_TERM_GAIN = 2.0
+SLOT_RATE_GAIN = 3.0  # few steps draw any one source of any one target
 EMA_DECAY = 0.999
 EAGER_STEPS = 3  # cuDNN picks its kernels in these, which it cannot do under capture
 
@@ -80,9 +80,14 @@ class Optimiser:
             (by_shape[parameter.shape] if is_matrix and recipe.optimiser == "muon" else others).append(parameter)
         self.groups = list(by_shape.values())
         self.momenta = [torch.zeros(len(group), *group[0].shape, device=self.device) for group in self.groups]
-        self.adam_rate = torch.zeros((), device=self.device)
+        self.adam_rate, self.slot_rate = (torch.zeros((), device=self.device) for _ in range(2))
+        slots = {parameter for name, parameter in model.named_parameters() if name.endswith("slot_weight")}
+        groups = [
+            {"params": [p for p in others if p not in slots]},
+            {"params": [p for p in others if p in slots], "lr": self.slot_rate},
+        ]
         betas = (0.9, 0.99 if self.groups else 0.999)
-        self.adam = torch.optim.Adam(others, self.adam_rate, betas, 1e-10, fused=True, capturable=self.rate.is_cuda)
+        self.adam = torch.optim.Adam(groups, self.adam_rate, betas, 1e-10, fused=True, capturable=self.rate.is_cuda)
         for parameter in others:  # made now, so that they can be restored before the first step
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self.adam.state[parameter] = {"step": torch.zeros((), device=self.device), **moments}
@@ -91,6 +96,7 @@ class Optimiser:
         rate = share * self.recipe.learning_rate
         self.rate.fill_(rate)
         self.adam_rate.fill_(rate * ADAM_SHARE_OF_MUON_RATE if self.groups else rate)
+        self.slot_rate.copy_(self.adam_rate * SLOT_RATE_GAIN)
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a resumed run must restore, by name. Copy into these to restore it."""
@@ -137,7 +143,7 @@ class Optimiser:
             parameter.grad = gradient_of[parameter]
         self.adam.step()
         if self.terms:
-            self.terms.apply(TASK_TERM_GAIN)
+            self.terms.apply()
 
         self.steps += 1
         forget = (20 / (self.steps + 19)).clamp(min=1 - EMA_DECAY)

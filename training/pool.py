@@ -36,7 +36,7 @@ class Pool:
         self.odds = torch.zeros((slots, depth), device=device)
         self.rotates = slots < len(subjects)
 
-        self._depth, self._swaps = depth, 0
+        self._depth, self._swaps, self._swap_at = depth, 0, 0
         self._upcoming = _shuffled_forever(subjects, seed)
         workers = min(8, granted_threads())
         self._loader = ThreadPoolExecutor(workers)
@@ -69,7 +69,8 @@ class Pool:
 
     def refresh(self, step: int) -> None:
         """Replace the oldest subject, if it is time and the next has been read."""
-        if self.rotates and step % STEPS_PER_SWAP == 0 and self._loading[0].done():
+        if self.rotates and step >= self._swap_at and self._loading[0].done():
+            self._swap_at = step + STEPS_PER_SWAP
             self._swap()
 
     def close(self) -> None:

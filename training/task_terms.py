@@ -5,6 +5,10 @@ from torch import Tensor
 
 from ptrt.runtime.core.tasks import Task
 
+# Over the rate of the other parameters that Adam steps.
+BIAS_GAIN = 7.0
+KERNEL_GAIN = 2.5
+
 
 class TaskTerms:
     """Steps each task's row as a sum of terms: its own, its target's, and one for each source in its place.
@@ -26,8 +30,8 @@ class TaskTerms:
     def gradient(self, gradient_of: dict[Tensor, Tensor]) -> Tensor:
         return self._members.T @ torch.cat([gradient_of[row].flatten(1) for row in self.rows], dim=1)
 
-    def apply(self, gain: float) -> None:
+    def apply(self) -> None:
         changes = (self._members @ self.change).split(self._sizes, dim=1)
         for row, change in zip(self.rows, changes, strict=True):
-            row.add_(change.reshape(row.shape), alpha=gain)
+            row.add_(change.reshape(row.shape), alpha=BIAS_GAIN if row.ndim == 2 else KERNEL_GAIN)
         self.change.zero_()

@@ -97,13 +97,12 @@ class Backend(ABC):
             if graph not in self._probe_db:
                 recorded = self.bundle.measured(graph)["probe_db"]
                 # INT8 is gated on real scans. Here it must do as well as it did there, which saturating CPUs do not.
-                required = recorded - INT8_PROBE_SLACK_DB if self.precision == "int8" else REQUIRED_DB[self.precision]
-                slices, image, deviation = read_probe(self.bundle, task, noisy)
-                answers = self._outputs(slices, task, PROBE_DRAW if noisy else None, len(self.network.outputs))
-                found = compare(image, answers[0], slices.mask).decibels
-                if deviation is not None and found >= required:
-                    spread = compare(deviation, answers[1], slices.mask).decibels
-                    found, required = (spread, DEVIATION_PROBE_DB) if spread < DEVIATION_PROBE_DB else (found, required)
+                required = (
+                    max(recorded - INT8_PROBE_SLACK_DB, DEVIATION_PROBE_DB)
+                    if self.precision == "int8"
+                    else REQUIRED_DB[self.precision]
+                )
+                found = self.answer_probe(task, noisy)
                 if found < required:
                     raise AccuracyError(
                         f"{self.name} in {self.precision} fails the bundle's probe on this machine "
@@ -111,6 +110,21 @@ class Backend(ABC):
                     )
                 self._probe_db[graph] = found
             return self._probe_db[graph]
+
+    def answer_probe(self, task: Task, noisy: bool) -> float:
+        """The image's agreement in dB, or the deviation's if that is far off."""
+        slices, image, deviation = read_probe(self.bundle, task, noisy)
+        answers = self.all_outputs(slices, task, PROBE_DRAW if noisy else None)
+        if (
+            deviation is not None
+            and (found := compare(deviation, answers[1], slices.mask).decibels) < DEVIATION_PROBE_DB
+        ):
+            return found
+        return compare(image, answers[0], slices.mask).decibels
+
+    def all_outputs(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
+        """Unproven, as [outputs, N, H, W]."""
+        return self._outputs(slices, task, draw, len(self.network.outputs))
 
     def run(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
         """[N, H, W], finite, and the caller's to keep. Only voxels in `slices.mask` mean anything."""
@@ -120,7 +134,7 @@ class Backend(ABC):
     def run_with_deviation(self, slices: Slices, task: Task) -> np.ndarray:
         """[2, N, H, W]: the image, and the error that the model expects of it."""
         self.prove(task)
-        return self._outputs(slices, task, None, 2)
+        return self.all_outputs(slices, task)
 
     def run_unproven(
         self, slices: Slices, task: Task, draw: Draw | None = None, windows: list[Window] | None = None

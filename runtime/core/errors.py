@@ -1,6 +1,8 @@
 """The errors ptrt raises on purpose. Each message is one line: the file, the cause and the remedy."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -28,8 +30,27 @@ class BackendUnavailable(Refusal):
     """A back end or optional library cannot run on this machine."""
 
 
+class OutOfMemory(PtrtError):
+    """The machine has too little free memory for this scan."""
+
+
 class AccuracyError(PtrtError):
     """A graph or back end gave an answer that cannot be trusted."""
+
+
+@contextmanager
+def needing_memory(name: str) -> Iterator[None]:
+    """Turn a failed allocation into a one-line error. ONNX Runtime and PyTorch report theirs only in words."""
+    try:
+        yield
+    except Exception as error:
+        words = ("bad_alloc", "bad allocation", "failed to allocate", "allocate memory", "out of memory")
+        worded = not isinstance(error, PtrtError) and any(word in str(error).lower() for word in words)
+        if not (isinstance(error, MemoryError) or worded):
+            raise
+        raise OutOfMemory(
+            f"{name}: ran out of memory; free some, ask the job for more, or use fewer --threads"
+        ) from error
 
 
 def install_hint(extra: str) -> str:

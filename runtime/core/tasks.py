@@ -12,7 +12,7 @@ UNENHANCED = tuple(contrast for contrast in CONTRASTS if contrast != ENHANCED)
 ALIASES = {"t1ce": ENHANCED}
 DEFAULT_TARGET = {"t1": "t2", "t1c": "t2", "t2": "flair", "flair": "t1"}
 BEST_SOURCES = {
-    "t1": ("t1c", "t2", "flair"),
+    "t1": ("t2", "flair", "t1c"),
     "t1c": ("t1", "t2", "flair"),
     "t2": ("t1", "flair", "t1c"),
     "flair": ("t2", "t1", "t1c"),

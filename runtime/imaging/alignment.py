@@ -6,16 +6,19 @@ from ptrt.runtime.imaging.slices import Slices, widest_slices
 
 PLANES = 9
 EDGE_MARGIN = 4  # the outline is the mask's, which would match in any two scans
-LEAST_AGREEMENT = 0.2
+TRIAL_SHIFT = 4
+LEAST_AGREEMENT = 0.06
 
 
 def edge_agreement(a: Slices, b: Slices) -> float:
-    """How parallel their edges run: near 0 for unrelated images, and 1 where one is a function of the other."""
+    """How much more parallel their edges run as they lie than when one is shifted. It is near 0 for two people."""
     shared = a.mask & b.mask
     chosen = widest_slices(shared, PLANES)
     inside = shared[chosen]
     for axis in (1, 2):
         inside = inside & np.roll(inside, EDGE_MARGIN, axis) & np.roll(inside, -EDGE_MARGIN, axis)
+    if not inside.any():
+        return 0.0
 
     def doubled_directions(slices: Slices) -> np.ndarray:
         """Squaring makes an edge equal to its negative. Strong edges count for no more than typical ones."""
@@ -23,10 +26,15 @@ def edge_agreement(a: Slices, b: Slices) -> float:
         for axis in (1, 2):
             planes = 2 * planes + np.roll(planes, 1, axis) + np.roll(planes, -1, axis)
         along_y, along_x = np.gradient(planes, axis=(1, 2))
-        squares = (along_x[inside] + 1j * along_y[inside]) ** 2
-        return squares / (np.abs(squares) + np.mean(np.abs(squares)) / 2 + 1e-12)
+        squares = (along_x + 1j * along_y) ** 2 * inside
+        sizes = np.abs(squares)
+        return squares / (sizes + np.float32(sizes[inside].mean() / 2 + 1e-12))
 
-    if not inside.any():
-        return 0.0
     first, second = doubled_directions(a), doubled_directions(b)
-    return float(np.vdot(first, second).real / max(np.sum(np.abs(first * second)), 1e-12))
+
+    def parallel(moved: np.ndarray) -> float:
+        products = first.conj() * moved
+        return float(products.real.sum() / max(np.abs(products).sum(), 1e-12))
+
+    shifted = [parallel(np.roll(second, sign * TRIAL_SHIFT, axis)) for axis in (1, 2) for sign in (1, -1)]
+    return parallel(second) - sum(shifted) / len(shifted)

@@ -8,6 +8,8 @@ from ptrt.runtime.bundle.manifest import Bundle
 
 onnx = pytest.importorskip("onnx")
 
+from ptrt.export.blueprints import whole_model  # noqa: E402
+
 BUNDLE = Bundle()
 GRAPHS = [Graph(task, QDQ, noisy) for task in BUNDLE.network.tasks for noisy in (False, True)]
 OUTPUT_CHANNEL_AXIS = {"Conv": 0, "ConvTranspose": 1}
@@ -15,7 +17,7 @@ OUTPUT_CHANNEL_AXIS = {"Conv": 0, "ConvTranspose": 1}
 
 class Model:
     def __init__(self, graph):
-        self.proto = onnx.load(BUNDLE.graph_path(graph))
+        self.proto = whole_model(BUNDLE.content(graph))
         self.nodes = self.proto.graph.node
         self.constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in self.proto.graph.initializer}
         self.makers = {name: node for node in self.nodes for name in node.output}
@@ -36,7 +38,7 @@ class Model:
         return self.constants.get((maker if maker and maker.op_type == "QuantizeLinear" else node).input[0])
 
 
-@pytest.fixture(scope="module", params=filter(BUNDLE.has, GRAPHS), ids=lambda graph: graph.name)
+@pytest.fixture(scope="module", params=list(filter(BUNDLE.has, GRAPHS)), ids=lambda graph: graph.name)
 def model(request):
     return Model(request.param)
 

@@ -10,7 +10,7 @@ from phantoms import phantom
 
 torch = pytest.importorskip("torch")
 
-from ptrt.calibration import calibrator  # noqa: E402
+from ptrt.calibration import calibrator, fitting  # noqa: E402
 from ptrt.export import exporter, graphs  # noqa: E402
 from ptrt.model.checkpoint import load_model, pack_model  # noqa: E402
 from ptrt.runtime import AccuracyError, BundleError, OutputError, Synthesizer  # noqa: E402
@@ -85,7 +85,7 @@ def test_a_gate_that_nothing_passes_leaves_the_bundle_alone(bundle, phantom_coho
 
 def test_sensitive_layers_stay_in_float(bundle, phantom_cohort, monkeypatch):
     def calibrated(aim):
-        monkeypatch.setattr(calibrator, "AIM_DB", aim)
+        monkeypatch.setattr(fitting, "AIM_DB", aim)
         done = calibrator.calibrate(bundle, phantom_cohort, threads=2, say=lambda line: None)
         return done.manifest["graphs"]["t1-t2.int8"]
 
@@ -112,7 +112,7 @@ def test_export_writes_nothing_if_a_graph_is_wrong(trained, tmp_path, monkeypatc
         next(node for node in model.graph.node if node.op_type == "Add").op_type = "Sub"
         return model
 
-    monkeypatch.setattr(graphs, "to_fp16", swapping_a_sum)
+    monkeypatch.setattr(exporter, "to_fp16", swapping_a_sum)
     with pytest.raises(AccuracyError, match=r"t1-t2\.fp16 agrees with PyTorch to"):
         exporter.export(trained / "run", tmp_path / "out", steps=1, say=lambda line: None)
     assert not list(tmp_path.iterdir())
@@ -132,5 +132,6 @@ def test_the_bundled_model_opens_whole_and_holds_no_path():
     bundle = Bundle()
     assert {*bundle.manifest["files"], "manifest.json"} == set(contents(BUNDLED))
     assert not any(b"site-packages" in bundle.path(name).read_bytes() for name in bundle.manifest["files"])
-    assert len(load_model(str(bundle.path(WEIGHTS)))[0].architecture.tasks) == 6
-    assert len(bundle.manifest["graphs"]) == 6 * 5 * 2
+    assert len(load_model(str(bundle.path(WEIGHTS)))[0].architecture.tasks) == 28
+    assert len(bundle.manifest["graphs"]) == 28 * 5 * 2
+    assert len([name for name in bundle.manifest["files"] if ".fp16." in name and name.endswith(".onnx")]) == 6

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -12,14 +11,15 @@ import pytest
 from phantoms import phantom
 from PIL import Image
 
-from ptrt.runtime import InputError, PtrtError, Synthesizer
+from ptrt.runtime import InputError, OutOfMemory, PtrtError, Synthesizer
 from ptrt.runtime.backends.cpu.backend import CpuBackend
 from ptrt.runtime.bundle.identification import identify
+from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import granted_threads
-from ptrt.runtime.formats.names import parse_name
 from ptrt.runtime.formats.sources import read_source
 from ptrt.runtime.imaging.slices import Draw
 
+TASK = Task(("t1",), "t2")
 SCANS = [phantom("t1", seed, (132, 156, 18), (1, 1, 6)) for seed in range(3)]
 
 
@@ -50,10 +50,10 @@ def test_misuse_raises_typed_errors(synthesizer):
 def test_samples_give_the_mean_and_deviation_of_the_draws(synthesizer):
     job = synthesizer.prepare(read_source(SCANS[0]), source="t1")
     result = synthesizer.finish(job, samples=3, seed=4)
-    backend = synthesizer._selector.choose(job.task, True).backend
-    draws = np.stack([backend.run(job.prepared.slices, job.task, Draw(4, index, 3)) for index in range(3)])
-    assert np.allclose(result.image.dataobj, job.prepared.restore(draws.mean(0), 1), atol=0.01)
-    assert np.allclose(result.deviation.dataobj, job.prepared.restore(draws.std(0, ddof=1), 0), atol=0.01)
+    backend = synthesizer._selector.choose(TASK, True).backend
+    draws = np.stack([backend.run(job.scans[0].slices, TASK, Draw(4, index, 3)) for index in range(3)])
+    assert np.allclose(result.image.dataobj, job.grid.restore(draws.mean(0), 1), atol=0.01)
+    assert np.allclose(result.deviation.dataobj, job.grid.restore(draws.std(0, ddof=1), 0), atol=0.01)
     assert result.deviation.get_fdata().max() > 10
 
 
@@ -103,35 +103,34 @@ def test_synthesis_loads_no_heavy_library_and_opens_no_socket(tmp_path):
 
 def test_verify_checks_every_back_end_that_runs(ptrt):
     printed = ptrt("verify", "--backend", "cpu").stdout
-    assert printed.count("cpu         int8") == printed.count("cpu         fp32") == 6
-    assert printed.count(" ok") == 12
-
-
-@pytest.mark.parametrize(
-    ("name", "subject", "kind"),
-    [
-        ("Brats18_2013_20_1_flair.nii.gz", "Brats18_2013_20_1", "flair"),
-        ("BraTS-GLI-00001-000-t1n.nii.gz", "BraTS-GLI-00001-000", "t1"),
-        ("BraTS-GLI-00001-000-t2f.nii.gz", "BraTS-GLI-00001-000", "flair"),
-        ("sub-c_ses-post_T1w.nii", "sub-c_ses-post", "t1"),
-        ("sub-t1_T2w.NII", "sub-t1", "t2"),
-        ("t1_mprage_post.nii", "t1_mprage", "t1ce"),
-        ("patient1.nii.gz", "patient1", None),
-        ("sub-01_T2starw.nii", "sub-01_T2starw", None),
-    ],
-)
-def test_names(name, subject, kind):
-    assert parse_name(Path(name)) == (subject, kind)
+    assert printed.count("cpu         int8") == printed.count("cpu         fp32") == 28
+    assert printed.count(" ok") == 56
 
 
 def test_the_caller_outranks_the_name_and_the_image_checks_both():
+    def identity(probabilities, given=None, named=None, enhanced=False):
+        return identify("x", probabilities, given, named, enhanced, "--from ")
+
     sure, torn = {"t1": 0.02, "t2": 0.95, "flair": 0.02}, {"t1": 0.5, "t2": 0.0, "flair": 0.5}
-    assert identify("x", sure, None, None)[:2] == ("t2", "image")
-    assert identify("x", torn, None, "flair")[:2] == ("flair", "name")
-    assert identify("x", sure, "t1", "flair") == ("t1", "given", 0.02, "the image does not look like T1, but like T2")
+    assert identity(sure)[:2] == ("t2", "image")
+    assert identity(torn, named="flair")[:2] == ("flair", "name")
+    assert identity(sure, "t1", "flair") == ("t1", "given", 0.02, "the image does not look like T1, but like T2")
     for probabilities, named in ((torn, None), (sure, "t1")):
         with pytest.raises(InputError, match="--from"):
-            identify("x", probabilities, None, named)
+            identity(probabilities, named=named)
+
+    either, enhancing = {"t1": 0.55, "t1c": 0.4, "t2": 0.0}, {"t1": 0.02, "t1c": 0.95, "t2": 0.0}
+    assert (identity(either).contrast, identity(either, enhanced=True).contrast) == ("t1", "t1c")
+    assert identity(either, named="t1c").doubt is identity(sure, enhanced=True).doubt is None
+    assert "looks like T1c" in identity(enhancing, named="t1").doubt
+    assert identity(either, "t1", enhanced=True)[::3] == ("t1", "its file declares a contrast agent")
+
+
+def test_running_out_of_memory_is_one_line_and_spoils_nothing(synthesizer, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemory, match=r"^the image: ran out of memory"):
+        patch.setattr(CpuBackend, "_compute", lambda *_: np.empty(2**60, np.uint8))
+        synthesizer.run(SCANS[0], source="t1")
+    assert synthesizer.run(SCANS[0], source="t1").target == "t2"
 
 
 def test_threads_follow_slurm_s_grant(monkeypatch):

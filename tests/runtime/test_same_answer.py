@@ -6,7 +6,7 @@ import pytest
 from phantoms import AXIS_ORDERS, phantom
 from scipy import ndimage
 
-from ptrt.runtime.bundle.agreement import compare
+from ptrt.runtime.bundle.agreement import IDENTICAL_DB, compare
 
 CLEAN = phantom("t1", shape=(132, 156, 20), spacing=(1, 1, 6))
 VOXELS = np.asarray(CLEAN.dataobj).astype(np.float32)
@@ -84,18 +84,22 @@ VARIANTS = {
     "NIfTI-2": image(VOXELS, nib.Nifti2Image),
 }
 
+# These change voxels, or round them differently. The others hold the very same numbers.
+ALTERED = {"near 1e-7", "near 1e7", "extreme voxels", "a stray voxel in the air", "negative voxels"}
+ALTERED |= {"NaN and infinity in the brain", "z-scored brain", "z-scored volume", "offset", "two backgrounds"}
+
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_stored_differently(variant, agreement, tmp_path):
     nib.save(VARIANTS[variant], tmp_path / "scan.nii")
-    assert agreement(tmp_path / "scan.nii") >= 40
+    assert agreement(tmp_path / "scan.nii") >= (40 if variant in ALTERED else IDENTICAL_DB)
 
 
 @pytest.mark.parametrize("name", ["a.b c/é ü.v2.nii.gz", "SCAN.NII.GZ", "SCAN.NII", "pair.hdr", "PAIR.IMG", "t.mgz"])
 def test_named_differently(name, agreement, tmp_path):
     (path := tmp_path / name).parent.mkdir(exist_ok=True)
     nib.save(CLEAN, path)
-    assert agreement(path) >= 40
+    assert agreement(path) == IDENTICAL_DB
 
 
 def test_every_axis_order(agreement):

@@ -15,6 +15,7 @@ from ptrt.runtime import InputError, OutputError  # noqa: E402
 from ptrt.runtime.backends.weights import load_weights  # noqa: E402
 from ptrt.runtime.catalogue.subjects import find_subjects  # noqa: E402
 from ptrt.runtime.core.network import Network  # noqa: E402
+from ptrt.runtime.core.tasks import ALL_TASKS  # noqa: E402
 from ptrt.runtime.formats.volumes import read_scan  # noqa: E402
 from ptrt.runtime.imaging.brain import find_brain  # noqa: E402
 from ptrt.runtime.imaging.grid import Grid  # noqa: E402
@@ -39,7 +40,7 @@ def test_the_paper_s_split_is_by_subject_whatever_the_year_s_names(tmp_path):
             (folder / f"{name}{word}.nii.gz").touch()
     (tmp_path / "lonely_t1.nii.gz").touch()
     (tmp_path / "._hidden_t1.nii.gz").touch()
-    split = split_subjects(tmp_path, PRESETS["paper"].split)
+    split = split_subjects(tmp_path, PRESETS["paper"].split, list(ALL_TASKS))
     assert [len(part) for part in vars(split).values()] == [1000, 200, 50, 1]
     assert len({subject.name for part in vars(split).values() for subject in part}) == 1251
 
@@ -48,7 +49,7 @@ def test_a_subject_in_both_train_and_val_is_refused(tmp_path):
     for part in ("train", "val"):
         write_subject(tmp_path / part, "a", shape=(8, 8, 8))
     with pytest.raises(InputError, match="in both"):
-        split_subjects(tmp_path, (0.1, 0))
+        split_subjects(tmp_path, (0.1, 0), list(ALL_TASKS))
 
 
 def test_mirrored_storage_gives_the_same_slices(tmp_path):
@@ -61,9 +62,11 @@ def test_mirrored_storage_gives_the_same_slices(tmp_path):
 def test_training_and_inference_see_the_same_input(tmp_path):
     folder = write_subject(tmp_path, "a", shape=(132, 156, 56), spacing=(1, 1, 2))
     sampler = Sampler(pool.Pool(find_subjects(tmp_path), DEPTH, CPU), TINY)
-    trained_on = sampler.plain(*torch.tensor([[0], [DEPTH // 2], [0]])).stack[0].numpy()
+    trained_on = (
+        sampler.plain(*torch.tensor([[0], [DEPTH // 2]]), TINY.architecture.tasks.index("t1-t2")).stack[0].numpy()
+    )
     scan = read_scan(folder / "a_t1.nii.gz")
-    stacks = Grid(scan, find_brain(scan), Network((), 4, 8, 5, 2.0, True)).slices.stacks
+    stacks = Grid(scan, brain := find_brain(scan), Network((), 4, 8, 5, 2.0, True)).slices(brain).stacks
     twins = [stack[stack > 0] for stack in stacks if (stack > 0).sum() == (trained_on > 0).sum()]
     assert min(np.abs(twin - trained_on[trained_on > 0]).max() for twin in twins) < 0.002
 
@@ -71,10 +74,10 @@ def test_training_and_inference_see_the_same_input(tmp_path):
 def test_a_cohort_too_large_for_the_pool_rotates_through_it(phantom_cohort, monkeypatch):
     monkeypatch.setattr(pool, "CPU_POOL_BYTES", 40e6)
     rotating, seen = pool.Pool(find_subjects(phantom_cohort), DEPTH, CPU), set()
-    for _ in range(6):
+    for step in range(3, 63, 10):  # as on a GPU, which is looked at every ten steps, after a resume at step 3
         seen.update(rotating.levels[:, 0, 1].tolist())
         rotating._loading[0].result()
-        rotating.refresh(0)
+        rotating.refresh(step)
     rotating.close()
     assert (rotating.planes.nbytes <= 40e6, len(seen)) == (True, 5)
 
@@ -91,6 +94,7 @@ def test_a_run_resumes_where_it_stopped(phantom_cohort, tmp_path):
         go(None)
     second, provenance = go(None, steps=1)
     assert provenance["steps"] == 5
+    assert len(provenance["validation"]) == 9, "the tasks among T1, T2 and FLAIR, which is all that the cohort has"
     assert 0 < (first["0"] - second["0"]).norm() < 0.02 * first["0"].norm()
     assert [json.loads(line)["steps"] for line in (tmp_path / "log.jsonl").read_text().splitlines()] == [4, 5]
     assert (tmp_path / "samples.png").read_bytes().startswith(b"\x89PNG")
@@ -104,19 +108,15 @@ def test_fine_tuning_starts_from_the_named_task_s_own_weights(phantom_cohort, tm
     stack, task = 0.8 + 0.4 * torch.rand(1, 5, 32, 32), bundled.architecture.tasks.index("flair-t1")
     assert torch.allclose(tuned(stack, torch.tensor(0)), bundled(stack, torch.tensor(task)), atol=0.02)
 
-    for model, cause in (
-        (PRESETS["small"], "has no t1-t2 task"),
-        (TINY.with_architecture(tasks=("flair-t1",)), "shape"),
-    ):
-        with pytest.raises(InputError, match=cause):
-            train(phantom_cohort, tmp_path / "other", model, start_from=tmp_path / "run", steps=1)
+    with pytest.raises(InputError, match="another shape"):
+        train(phantom_cohort, tmp_path / "other", TINY, start_from=tmp_path / "run", steps=1, say=lambda line: None)
     assert not (tmp_path / "other").exists()
 
 
 def test_a_non_finite_step_is_counted_and_spoils_nothing():
     optimiser = Optimiser(model := ProbBBDM(TINY.architecture), TINY)
     optimiser.set_rate(1)
-    optimiser.step(lambda: model(torch.full((1, 5, 16, 16), torch.nan), torch.tensor([0])).sum())
+    optimiser.step(lambda: model(torch.full((1, 5, 16, 16), torch.nan), torch.tensor(0)).sum())
     assert optimiser.skipped == 1
     assert all(tensor.isfinite().all() for tensor in optimiser.tensors().values())
 

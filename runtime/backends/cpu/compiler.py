@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ptrt.runtime.backends.cpu.layout import AVX2, AVX512, Target
+from ptrt.runtime.backends.cpu.layout import AVX2, AVX512, AVX_VNNI, Target
 from ptrt.runtime.core.cache import EngineCache
 from ptrt.runtime.core.errors import BackendUnavailable, OutputError
 
@@ -28,7 +28,7 @@ def host_targets() -> tuple[Target, ...]:
     if find_spec("llvmlite") is None or platform.machine() not in ("x86_64", "AMD64"):
         return ()
     features = _llvm().get_host_cpu_features()
-    return tuple(target for target in (AVX512, AVX2) if all(map(features.get, target.features)))
+    return tuple(target for target in (AVX512, AVX_VNNI, AVX2) if all(map(features.get, target.features)))
 
 
 def _llvm() -> Any:

@@ -7,9 +7,8 @@ from functools import partial
 from llvmlite import ir
 
 from ptrt.runtime.backends.cpu.language import BYTE, FLOAT, INT, LONG, SHORT, Function, Value, joined, vector
-from ptrt.runtime.backends.cpu.layout import CALL, DEPTH, FOLDED, MARGINS, Kernel, Target
+from ptrt.runtime.backends.cpu.layout import CALL, DEPTH, FOLDED, MARGINS, PAIRED_DOT, Kernel, Target
 
-TILE = 6  # pixels at once: with 4 vectors of outputs, 24 of 32 registers hold sums
 PIXEL = vector(FLOAT, FOLDED)
 PIXEL_BYTES = 4 * FOLDED
 EXP_SQUARINGS = 6
@@ -51,6 +50,12 @@ def to_bytes(values: Value) -> Value:
 def dot(target: Target, total: Value, activations: Value, weights: Value) -> Value:
     """Add to each lane the products of four unsigned bytes with that lane's four signed ones."""
     activations = activations.spread(target.lanes).reinterpret(weights.type)
+    if target.dot == PAIRED_DOT:
+        # AVX2's product of bytes saturates, so the even bytes and the odd ones are multiplied as 16-bit numbers.
+        a, w = (values.reinterpret(vector(SHORT, 2 * target.lanes)) for values in (activations, weights))
+        for pair in ((a & 255, (w << 8) >> 8), ((a >> 8) & 255, w >> 8)):
+            total += total.code.intrinsic(PAIRED_DOT, *pair, result=total.type)
+        return total
     if target.dot:
         return total.code.intrinsic(target.dot, total, activations, weights)
     products = activations.convert("zext", INT) * weights.convert("sext", INT)
@@ -71,11 +76,13 @@ def convolve(target: Target, block: int, call: Call, *, head: bool = False) -> N
     down, count, span = call["target_down"] * call.pitch, pixels.load(LONG), side * channels
     results, scales, biases = call["target"] + down, call["scales"], call["biases"]
 
-    with code.when(count.test(">", 0)), code.loop(count, TILE) as tile:
+    with code.when(count.test(">", 0)), code.loop(count, target.tile) as tile:
         # A last, short tile repeats its last pixel.
-        indices = [call.listed(pixels, (tile.index + n).at_most(count - 1)) for n in range(TILE)]
+        indices = [call.listed(pixels, (tile.index + n).at_most(count - 1)) for n in range(target.tile)]
         starts = [corner + index * source_step for index in indices]
-        with code.loop(side, 1, [weights, *[code.constant(vector(INT, target.lanes))] * (TILE * vectors)]) as rows:
+        with code.loop(
+            side, 1, [weights, *[code.constant(vector(INT, target.lanes))] * (target.tile * vectors)]
+        ) as rows:
             lines = [start + rows.index * call.pitch * channels for start in starts]
             with code.loop(span, DEPTH, rows.carried) as terms:
                 at, *sums = terms.carried
@@ -88,7 +95,7 @@ def convolve(target: Target, block: int, call: Call, *, head: bool = False) -> N
 
         def finish(adding: bool) -> None:
             scale, bias = (address.load(vector(FLOAT, block)) for address in (scales, biases))
-            for n in range(TILE):
+            for n in range(target.tile):
                 # Read again, since holding the indices through the loop above would spill its registers.
                 place = call.listed(pixels, (tile.index + n).at_most(count - 1)) * target_step
                 values = joined(sums[n * vectors : (n + 1) * vectors]).convert("sitofp", FLOAT) * scale + bias

@@ -33,7 +33,7 @@ class Value:
         self.is_float = _element(self.type) == FLOAT
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
-    __and__, __or__, __rshift__ = _operator("and_"), _operator("or_"), _operator("ashr")
+    __and__, __or__, __lshift__, __rshift__ = (_operator(name) for name in ("and_", "or_", "shl", "ashr"))
 
     def like(self, other: Any) -> "Value":
         if not isinstance(other, Value):
@@ -118,10 +118,10 @@ class Function:
     def call(self, function: "Function", *arguments: Value) -> None:
         self.builder.call(function.raw, [argument.raw for argument in arguments])
 
-    def intrinsic(self, name: str, *arguments: Value) -> Value:
-        """One of LLVM's own functions, whose result has the type of its first argument."""
+    def intrinsic(self, name: str, *arguments: Value, result: ir.Type | None = None) -> Value:
+        """One of LLVM's own functions. By default, its result has the type of its first argument."""
         module, kinds = self.raw.module, [argument.type for argument in arguments]
-        declared = module.globals.get(name) or ir.Function(module, ir.FunctionType(kinds[0], kinds), name)
+        declared = module.globals.get(name) or ir.Function(module, ir.FunctionType(result or kinds[0], kinds), name)
         return Value(self, self.builder.call(declared, [argument.raw for argument in arguments]))
 
     def when(self, condition: Value) -> Any:

@@ -23,12 +23,16 @@ class Target(NamedTuple):
     blocks: tuple[int, ...]
     """The counts of output channels that a convolution kernel exists for, largest first."""
     dot: str | None
+    tile: int = 6
+    """The pixels that a convolution works on at once, which its registers limit."""
 
 
 AVX512 = Target(
     "AVX-512 VNNI", ("avx512vnni", "avx512bw", "avx512vl"), 16, (64, 32, 16), "llvm.x86.avx512.vpdpbusd.512"
 )
-AVX2 = Target("AVX-VNNI", ("avxvnni", "avx2", "fma"), 8, (16,), "llvm.x86.avx512.vpdpbusd.256")
+AVX_VNNI = Target("AVX-VNNI", ("avxvnni", "avx2", "fma"), 8, (16,), "llvm.x86.avx512.vpdpbusd.256")
+PAIRED_DOT = "llvm.x86.avx2.pmadd.wd"
+AVX2 = Target("AVX2", ("avx2", "fma"), 8, (16,), PAIRED_DOT, tile=4)
 PORTABLE = Target("portable", (), 8, (16,), None)
 """Too slow to use, but it lets any machine calibrate."""
 

@@ -89,33 +89,42 @@ class FusedLayer(nn.Module):
 
     def __init__(self, layer: Layer, device: torch.device, tiling: Tiling | None = None) -> None:
         super().__init__()
-        self._bias_of, self._device = layer.bias, device
+        self._kernel_of, self._bias_of, self._device, self._chosen = layer.kernel, layer.bias, device, tiling
         self._stride, self._upsample, self._relu = layer.stride, layer.upsample, layer.relu
         self._kernel = 1 if layer.upsample else layer.weight.shape[-1]
-        self._outputs = layer.task_bias.shape[1]
-        weight = layer.weight.detach()
-        matrix = weight.permute(2, 3, 1, 0).flatten(0, 2) if layer.upsample else weight.permute(0, 2, 3, 1).flatten(1)
-        self._tiling = tiling or choose_tiling(matrix.shape[1] // self._kernel**2, len(matrix))
-        padding = (0, -matrix.shape[1] % self._tiling.depth, 0, -len(matrix) % self._tiling.columns)
-        self._weight = nn.functional.pad(matrix, padding).to(device, torch.float16).contiguous()
+        self._outputs, self._by_task = layer.task_bias.shape[1], type(layer) is not Layer
+        self._weights: dict[int | None, tuple[Tensor, Tiling]] = {}
         self._biases: dict[tuple[int, object], Tensor] = {}
 
-    def _bias(self, condition: Condition) -> Tensor:
+    def _weight(self, condition: Condition, inputs: int) -> tuple[Tensor, Tiling]:
+        key = int(condition.task) if self._by_task else None
+        if key not in self._weights:
+            weight = self._kernel_of(condition, inputs).detach()
+            matrix = (
+                weight.permute(2, 3, 1, 0).flatten(0, 2) if self._upsample else weight.permute(0, 2, 3, 1).flatten(1)
+            )
+            tiling = self._chosen or choose_tiling(inputs, len(matrix))
+            padding = (0, -matrix.shape[1] % tiling.depth, 0, -len(matrix) % tiling.columns)
+            self._weights[key] = nn.functional.pad(matrix, padding).to(self._device, torch.float16).contiguous(), tiling
+        return self._weights[key]
+
+    def _bias(self, condition: Condition, columns: int) -> Tensor:
         key = int(condition.task), condition.time
         if key not in self._biases:
             bias = self._bias_of(condition).detach().repeat(4 if self._upsample else 1)
-            self._biases[key] = nn.functional.pad(bias, (0, len(self._weight) - len(bias))).to(self._device)
+            self._biases[key] = nn.functional.pad(bias, (0, columns - len(bias))).to(self._device)
         return self._biases[key]
 
     def forward(self, x: Tensor, condition: Condition, addend: Tensor | None = None) -> Tensor:
         batch, inputs, height, width = x.shape
-        height, width, zoom, tiling = height // self._stride, width // self._stride, 1 + self._upsample, self._tiling
+        height, width, zoom = height // self._stride, width // self._stride, 1 + self._upsample
+        weight, tiling = self._weight(condition, inputs)
         out = x.new_empty((batch, height * zoom, width * zoom, self._outputs))
         pixels = batch * height * width
-        _layer_kernel[(triton.cdiv(pixels, tiling.rows) * (len(self._weight) // tiling.columns),)](
+        _layer_kernel[(triton.cdiv(pixels, tiling.rows) * (len(weight) // tiling.columns),)](
             x.permute(0, 2, 3, 1).contiguous(),
-            self._weight,
-            self._bias(condition),
+            weight,
+            self._bias(condition, len(weight)),
             out if addend is None else addend.permute(0, 2, 3, 1).contiguous(),
             out,
             pixels,

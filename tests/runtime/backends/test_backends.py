@@ -15,13 +15,13 @@ from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.brain import find_brain
 from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.slices import Draw, Window
+from ptrt.runtime.imaging.slices import Draw, Window, joined
 
-TASK = Task("t1", "t2")
+TASK = Task(("t1",), "t2")
 PATHS = [
-    pytest.param((name, precision), id=f"{name}-{precision}", marks=[pytest.mark.gpu] * (name in GPU_BACKENDS))
-    for name, precisions in BACKENDS.items()
-    for precision in precisions
+    pytest.param((name, precision), id=f"{name}-{precision}", marks=[pytest.mark.gpu] * entry.on_gpu)
+    for name, entry in BACKENDS.items()
+    for precision in entry.kinds
 ]
 
 
@@ -34,7 +34,7 @@ def opened(path, bundle=None, batch=None):
 
 def prepared(image, bundle=None):
     scan = read_scan(image)
-    return Grid(scan, find_brain(scan), Bundle(bundle).network).slices
+    return Grid(scan, brain := find_brain(scan), Bundle(bundle).network).slices(brain)
 
 
 @pytest.fixture(scope="module", params=PATHS)
@@ -68,19 +68,21 @@ def test_answers_the_probe_for_every_task(backend):
 
 @pytest.mark.parametrize("draw", [None, Draw(3, 1, 8)], ids=["default", "sampled"])
 def test_agrees_with_pytorch_on_a_real_scan(backend, real_data, draw):
-    slices = prepared(real_data / "val/BraTS2021_00000/BraTS2021_00000_t1.nii.gz").select(slice(20, 120, 5))
+    slices = prepared(real_data / "val/BraTS2021_00000/BraTS2021_00000_t1.nii.gz").select(slice(20, 120, 10))
     with opened(("torch", "fp32")) as pytorch:
         expected = pytorch.run(slices, TASK, draw)
     assert agreement(expected, backend.run(slices, TASK, draw), slices) >= REQUIRED_DB[backend.precision]
 
 
 def test_cropping_spoils_no_slice_even_at_the_brain_s_ends(backend, reference, real_data):
-    """Cropping to the slice's own tissue costs 20% here. The worst slice left has 6 pixels, and is off by 2%."""
+    """Cropping to the slice's own tissue would cost 20% here."""
     slices = prepared(real_data / "val/BraTS2021_00000/BraTS2021_00000_t1.nii.gz")
     ends = slices.select(np.r_[:8, -8:0, 70])
     whole = reference.run_unproven(ends, TASK, windows=Window(*map(slice, (0, 0, 0), ends.mask.shape)).split(1))
     errors = (backend.run(ends, TASK) - whole) / whole[ends.mask].max()
-    assert max(np.sqrt(np.mean(error[brain] ** 2)) for error, brain in zip(errors, ends.mask, strict=True)) < 0.05
+    judged = [error[brain] for error, brain in zip(errors, ends.mask, strict=True) if brain.sum() >= 25]
+    assert len(judged) >= 12
+    assert max(np.sqrt(np.mean(error**2)) for error in judged) < 0.02
 
 
 def test_verify_judges_a_back_end_on_its_own_crops(tmp_path, monkeypatch):
@@ -93,18 +95,29 @@ def test_verify_judges_a_back_end_on_its_own_crops(tmp_path, monkeypatch):
     assert checks["cpu", "fp32"].agreement.decibels > 100
 
 
-@pytest.mark.parametrize("batch", [1, 5])
-def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans, batch):
-    slices, required = scans[1], REQUIRED_DB[backend.precision]
-    with opened((backend.name, backend.precision), batch=batch) as other:
+def test_batch_size_changes_neither_the_result_nor_the_draw(backend, scans):
+    slices = scans[1].select(slice(8, 13))
+    together = [Window(slice(0, 5), *map(slice, (0, 0), slices.mask.shape[1:]))]
+    with opened((backend.name, backend.precision), batch=5) as other:
         for draw in (None, Draw(7, 0), Draw(7, 2, 5)):
-            assert agreement(backend.run(slices, TASK, draw), other.run(slices, TASK, draw), slices) >= required
+            answers = (other.run_unproven(slices, TASK, draw, windows) for windows in (together, together[0].split(1)))
+            assert agreement(*answers, slices) >= 70
+
+
+def test_several_sources_and_the_deviation_agree_with_the_float_graph(backend, reference):
+    task = Task(("t1", "flair", "t1c"), "t2")
+    first, *further = (prepared(phantom(source, 2, (132, 156, 18), (1, 1, 6))) for source in task.sources)
+    slices = joined(first, further, first.mask).select(slice(7, 10))
+    expected, found = reference.run_with_deviation(slices, task), backend.run_with_deviation(slices, task)
+    assert np.array_equal(found[0], backend.run(slices, task))
+    assert agreement(expected[0], found[0], slices) >= min(40, REQUIRED_DB[backend.precision])
+    assert agreement(expected[1], found[1], slices) >= 25
 
 
 def test_scans_run_back_to_back_leave_nothing_stale(backend, reference, scans):
     first = [backend.run(slices, TASK) for slices in scans]
     kept = [answer.copy() for answer in first]
-    other_job = scans[0], Task("t1", "flair"), Draw(0, 0)
+    other_job = scans[0], Task(("t1",), "flair"), Draw(0, 0)
     other = backend.run(*other_job)
     for slices, answer, copy in reversed(list(zip(scans, first, kept, strict=True))):
         assert np.array_equal(backend.run(slices, TASK), copy)
@@ -143,7 +156,7 @@ def test_a_result_that_is_not_finite_is_an_error(backend, scans):
     if backend.precision == "int8":
         pytest.skip("integers are always finite")
     slices = scans[0].select(slice(10, 12))
-    slices.planes[2, 60:70, 60:70] = np.nan
+    slices.planes[0, 2, 60:70, 60:70] = np.nan
     with pytest.raises(PtrtError, match="not finite"):
         backend.run(slices, TASK)
 

@@ -9,14 +9,14 @@ from fake_tensorrt import FakeTensorRT
 
 from ptrt.runtime.backends.cuda.engines import keys
 from ptrt.runtime.backends.cuda.engines.keys import Profile, Target, engine_name
-from ptrt.runtime.bundle.graphs import FP16, FP32, Graph
+from ptrt.runtime.bundle.graphs import FP16, FP32, QDQ, Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core import cache
 from ptrt.runtime.core.cache import EngineCache
 from ptrt.runtime.core.errors import BundleError, OutputError
 from ptrt.runtime.core.tasks import Task
 
-GRAPH = Graph(Task("t1", "t2"), FP16)
+GRAPH = Graph(Task(("t1",), "t2"), FP16)
 
 # Its build lasts until a line arrives on stdin.
 BUILDER = """
@@ -55,7 +55,10 @@ def test_the_key_changes_with_all_that_an_engine_depends_on(monkeypatch):
         name(changed="float.tensors"),
         name(GRAPH._replace(kind=FP32)),
         name(GRAPH._replace(noisy=True)),
-        name(GRAPH._replace(task=Task("t2", "flair"))),
+        name(changed=GRAPH.table),
+        name(GRAPH._replace(task=Task(("t2", "t1"), "flair"))),
+        name(GRAPH._replace(kind=QDQ)),
+        name(Graph(Task(("t2",), "flair"), QDQ)),
         name(batch=32),
         name(arch="sm_87"),
         name(device="A30"),
@@ -70,13 +73,13 @@ def test_the_key_changes_with_all_that_an_engine_depends_on(monkeypatch):
 
 
 def test_the_key_ignores_the_rest():
-    assert name(changed="probe.npz") == name()
+    assert name(changed="probe.npz") == name(GRAPH._replace(task=Task(("t2",), "flair"))) == name()
     assert name(rtx=True, device=None) == name(rtx=True, device="A30")
 
 
 def test_a_graph_that_the_bundle_lacks_has_no_key():
     with pytest.raises(BundleError, match="has no T1->T1 model"):
-        name(GRAPH._replace(task=Task("t1", "t1")))
+        name(GRAPH._replace(task=Task(("t1",), "t1")))
 
 
 def test_an_entry_under_another_name_is_damaged(tmp_path):
@@ -136,7 +139,7 @@ def test_a_named_read_only_folder_is_read_and_nothing_else_is_written(home, monk
 def test_two_processes_on_a_cold_cache_build_once(tmp_path, first_is_killed):
     def start():
         command, pipe = [sys.executable, "-c", BUILDER, tmp_path], subprocess.PIPE
-        return subprocess.Popen(command, cwd=Path(__file__).parent, stdin=pipe, stdout=pipe, text=True)
+        return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True)
 
     with start() as first:
         assert first.stdout.readline().startswith("Building")

@@ -47,9 +47,11 @@ def test_the_paper_preset_builds(paper_bundle, tmp_path):
 def test_a_graph_that_does_not_parse_gives_its_cause(tmp_path):
     bundle = Bundle()
     graph = Graph(bundle.network.tasks[0], FP16)
-    (alone := tmp_path / graph.file).write_bytes(bundle.graph_path(graph).read_bytes())
-    with pytest.raises(BackendUnavailable, match=r"cannot read \S+ \(.*float\.tensors"):
-        build_plan(load_library(rtx_only=True), Target("sm_86"), alone, Profile.of(bundle.network, graph, 1), None)
+    (alone := tmp_path / graph.file).write_bytes(bundle.content(graph).graph)
+    with pytest.raises(BackendUnavailable, match=r"cannot read \S+ \(.*(float\.tensors|\.table)"):
+        build_plan(
+            load_library(rtx_only=True), Target("sm_86"), alone, Profile.of(bundle.network, graph, 1), None, False
+        )
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,14 +23,13 @@ from ptrt.runtime.backends.cpu.layout import MARGINS, PORTABLE
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.backends.cuda.driver import gpu_problem
-from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.graphs import FUSED, Graph
-from ptrt.runtime.bundle.manifest import PROBE, Bundle
-from ptrt.runtime.bundle.probe import PROBE_DRAW, read_probe
+from ptrt.runtime.bundle.manifest import Bundle, GraphContent
+from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE
 
-TASK = Task("t1", "t2")
+TASK = Task(("t1",), "t2")
 TARGETS = pytest.mark.parametrize("target", [*host_targets(), PORTABLE], ids=lambda target: target.name)
 
 
@@ -63,16 +63,18 @@ def loaded(operations, folder, target):
 
         (folder / "graph").write_text(json.dumps(operations, default=store))
     bundle = SimpleNamespace(
-        network=SimpleNamespace(stride=8, context_slices=2),
-        graph_path=lambda graph: folder / "graph",
-        path=lambda name: folder / "tensors",
+        folder=folder,
+        network=Network((TASK,), 4, 8, 2, 2.0, True),
+        content=lambda graph: GraphContent(
+            (folder / "graph").read_bytes(), {"int8.tensors": (folder / "tensors").read_bytes()}
+        ),
     )
     return Workspace(Program(bundle, Graph(TASK, FUSED), target))
 
 
 def run(workspace, stack, mask):
     workspace.plane("stack", *mask.shape)[:], workspace.plane("mask", *mask.shape)[:] = stack, mask
-    return workspace.run(*mask.shape)[0].copy()
+    return workspace.run(*mask.shape)[0][0].copy()
 
 
 def in_numpy(operations, stack, mask):
@@ -157,6 +159,7 @@ def test_float_operations(tmp_path):
     steps += [("mix", ["product", "x"], 0.75, -2), ("unfold", ["mix"], 0, 0)]
     operations = [{"op": "fold", "inputs": ["stack"], "output": name, "plane": n} for n, name in enumerate("xy")]
     operations += [{"op": op, "inputs": inputs, "output": op, "a": a, "b": b} for op, inputs, a, b in steps]
+    operations[-1]["output"] = "image"
     x, y = stack = np.random.default_rng(0).normal(0, 4, (2, 16, 24))
     found = run(loaded(operations, tmp_path, PORTABLE), stack, np.ones(x.shape, bool))
     np.testing.assert_allclose(found, 0.75 * np.exp(x.clip(-6, 3)) * y - 2 * x, rtol=1e-4, atol=1e-3)
@@ -166,10 +169,9 @@ def test_float_operations(tmp_path):
 def test_every_instruction_set_answers_the_bundled_probe_as_calibration_did(target):
     bundle = Bundle()
     with CpuBackend(bundle, Settings(FUSED), target) as backend:
-        for draw in (None, PROBE_DRAW):
-            slices, expected = read_probe(bundle.path(PROBE), TASK, draw is not None)
-            found = compare(expected, backend.run_unproven(slices, TASK, draw), slices.mask).decibels
-            assert found == pytest.approx(bundle.measured(Graph(TASK, FUSED, draw is not None))["probe_db"], abs=0.051)
+        for task, noisy in product((TASK, bundle.network.tasks[-1]), (False, True)):
+            recorded = bundle.measured(Graph(task, FUSED, noisy))["probe_db"]
+            assert backend.answer_probe(task, noisy) == pytest.approx(recorded, abs=0.051)
 
 
 @pytest.mark.skipif(not host_targets() or not gpu_problem(), reason="the kernels are not the default here")
@@ -183,12 +185,12 @@ def test_a_broken_llvmlite_is_passed_over_aloud_or_refused(ptrt, tmp_path):
     assert "onnx-cpu, int8" in done.stdout
 
 
-def test_without_vnni_the_cpu_back_end_runs_onnx_runtime_s_graph():
+def test_without_avx2_the_cpu_back_end_runs_onnx_runtime_s_graph():
     with CpuBackend(Bundle(), Settings("int8"), PORTABLE) as backend:
         assert backend.graph(TASK).name == "t1-t2.int8"
 
 
-@pytest.mark.skipif(not host_targets(), reason="this processor has no VNNI")
+@pytest.mark.skipif(not host_targets(), reason="this processor has no AVX2")
 def test_a_cold_warm_damaged_or_unwritable_cache_gives_the_same_file(ptrt, tmp_path):
     phantom("t1", shape=(132, 156, 12), spacing=(1, 1, 9)).to_filename(tmp_path / "t1.nii")
 

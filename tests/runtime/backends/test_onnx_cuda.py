@@ -3,7 +3,6 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,10 +15,10 @@ from ptrt.runtime.backends.cuda.onnx_cuda import PROVIDER, OnnxCudaBackend
 from ptrt.runtime.backends.cuda.replay import Bucket
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import BackendUnavailable
-from ptrt.runtime.core.onnx_sessions import onnxruntime
+from ptrt.runtime.core.onnx_sessions import onnxruntime, session_options
 from ptrt.runtime.core.tasks import Task
 
-TASK = Task("t1", "t2")
+TASK = Task(("t1",), "t2")
 SLICES = random_slices(Bundle().network.context_slices, 10)
 
 
@@ -32,8 +31,8 @@ class Binding(dict):
 
 
 class Session:
-    def __init__(self, library, path, provider):
-        self.library, self.network = library, library.network_of(path)
+    def __init__(self, library, content, provider):
+        self.library, self.network = library, library.network_of(content)
         self.stream, self.captured = int(provider["user_compute_stream"]), None
 
     def get_providers(self):
@@ -52,7 +51,7 @@ class Session:
 
 class FakeRuntime:
     def __init__(self):
-        self.gpu, self.fail, self.network_of = FakeGpu(), None, lambda path: mixing_network
+        self.gpu, self.fail, self.network_of = FakeGpu(), None, lambda content: mixing_network
         self.opened, self.threads, self.alive = [], set(), weakref.WeakSet()
 
     def get_available_providers(self):
@@ -61,14 +60,14 @@ class FakeRuntime:
     def preload_dlls(self):
         print("Failed to load libcufft")
 
-    def InferenceSession(self, path, options, providers, enable_fallback):
+    def InferenceSession(self, model, options, providers, enable_fallback):
         ((name, provider),) = providers
         assert (name, provider["enable_cuda_graph"], provider["use_tf32"], enable_fallback) == (PROVIDER, "1", "0", 0)
         assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
         if self.fail == "session":
             raise Exception("nodes are assigned to the default CPU EP")
-        self.opened.append(SimpleNamespace(path=Path(path), options=options))
-        self.alive.add(session := Session(self, path, provider))
+        self.opened.append(SimpleNamespace(model=model, options=options))
+        self.alive.add(session := Session(self, (model, self.tensors), provider))
         return session
 
     def open(self, precision="fp16", batch=4, bundle=None):
@@ -80,6 +79,12 @@ def library(monkeypatch):
     fake = FakeRuntime()
     monkeypatch.setattr(onnx_cuda, "onnxruntime", lambda: fake)
     monkeypatch.setattr(OnnxCudaBackend, "best_batch", 4)
+
+    def remembering(tensors):
+        fake.tensors = tensors
+        return session_options(tensors=tensors)
+
+    monkeypatch.setattr(onnx_cuda, "session_options", remembering)
     return fake
 
 
@@ -87,8 +92,8 @@ def library(monkeypatch):
 def test_it_answers_the_probe_quietly(library, capsys, precision, noisy, required):
     library.network_of = onnx_network
     with library.open(precision, batch=2) as backend:
-        assert backend.prove(TASK, noisy) > required
-    assert [opened.path.name for opened in library.opened] == [backend.graph(TASK, noisy).file]
+        assert min(backend.prove(task, noisy) for task in (TASK, Task(("t2", "t1"), "flair"))) > required
+    assert len(library.opened) == 2
     assert capsys.readouterr().out == ""
 
 
@@ -116,11 +121,11 @@ def test_fixed_shapes_leave_no_shape_arithmetic_for_the_cpu(library, request, tm
     onnx = pytest.importorskip("onnx")  # before asking for the bundle, which a plain install cannot make
     with library.open(bundle=request.getfixturevalue("paper_bundle")) as backend:
         backend.launch_for(backend.lanes[0], Bucket(backend.graph(backend.network.tasks[0]), 2, 64, 96))()
-    path, options = library.opened[0].path, library.opened[0].options
+    model, options = library.opened[0].model, library.opened[0].options
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
     options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(folded := tmp_path / "folded.onnx")
-    session = onnxruntime().InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime().InferenceSession(model, options, providers=["CPUExecutionProvider"])
     assert session.get_outputs()[0].shape == [2, 1, 64, 96]
     assert "Shape" not in {node.op_type for node in onnx.load(folded, load_external_data=False).graph.node}
 

@@ -15,7 +15,7 @@ from ptrt.runtime.core.errors import AccuracyError, PtrtError
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE, Draw, Window
 
-TASK = Task("t1", "t2")
+TASK = Task(("t1",), "t2")
 CONTEXT = Bundle().network.context_slices
 
 
@@ -80,7 +80,7 @@ def test_shared_planes_cross_the_bus_once():
 
 def test_what_a_failed_scan_left_in_the_padding_does_not_reach_the_next():
     poisoned, short = random_slices(CONTEXT, 4), random_slices(CONTEXT, 2)
-    poisoned.planes[-1] = np.nan
+    poisoned.planes[0, -1] = np.nan
     with Mixing() as backend:
         with pytest.raises(AccuracyError, match="not finite"):
             backend.run_unproven(poisoned, TASK)

@@ -11,13 +11,14 @@ from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cuda import prebuild, starting, tensorrt
 from ptrt.runtime.backends.cuda.driver import gpu_problem
 from ptrt.runtime.backends.cuda.engines import library
+from ptrt.runtime.backends.cuda.engines.execution import Engine
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import AccuracyError, BackendUnavailable, InputError, OutputError
 from ptrt.runtime.core.onnx_sessions import onnxruntime
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE, Draw
 
-TASK, OTHER_TASK = Task("t1", "t2"), Task("t2", "flair")
+TASK, OTHER_TASK = Task(("t1",), "t2"), Task(("t2",), "flair")
 CONTEXT = Bundle().network.context_slices
 SLICES = random_slices(CONTEXT, 22)
 either_library = pytest.mark.parametrize("rtx", [False, True], ids=["tensorrt", "rtx"])
@@ -65,6 +66,40 @@ def test_it_answers_the_probe_with_the_graph_of_its_precision(machine, precision
         assert backend.prove(TASK) > required
         assert backend.device == "Fake A100"
     assert [build.file for build in trt.builds] == [f"t1-t2.{kind}.onnx"]
+
+
+def test_six_engines_serve_every_task_by_refitting(machine):
+    trt = machine.install(rtx=True)
+    built = prebuild.build_engines(Bundle(), arch="sm_86", engines=machine.engines)
+    assert (len(built), len({one.path for one in built}), len(trt.builds)) == (56, 6, 6)
+
+
+def test_a_refitted_engine_answers_its_own_task_and_leaves_the_others_theirs(machine):
+    trt, tasks = machine.install(network_of=onnx_network), [OTHER_TASK, TASK, Task(("t2", "t1", "t1c"), "flair")]
+    with machine.open(batch=2) as backend:
+        assert min(backend.answer_probe(task, False) for task in tasks * 2) > 50
+    assert (len(trt.builds), trt.refits) == (2, ["t2-flair.fp16.onnx", "t2+t1+t1c-flair.fp16.onnx"])
+
+
+def test_a_refit_that_fails_or_does_nothing_gives_no_image(machine, monkeypatch):
+    trt = machine.install(network_of=onnx_network)
+    trt.failing = {"refit"}
+    with machine.open(batch=2) as backend:
+        with pytest.raises(BackendUnavailable, match="cannot refit"):
+            backend.prove(OTHER_TASK)
+        monkeypatch.setattr(Engine, "refit", lambda engine, file: None)
+        with pytest.raises(AccuracyError, match="fails the bundle's probe"):
+            backend.prove(OTHER_TASK)
+
+
+def test_several_sources_and_the_deviation_reach_their_places(machine):
+    machine.install()
+    for spacing in (2.0, 0.4):
+        slices = random_slices(CONTEXT, 22, spacing=spacing, sources=3)
+        with machine.open() as backend:
+            image, deviation = backend.all_outputs(slices, Task(("t1", "flair", "t1c"), "t2"))
+        assert_mixed(image, slices)
+        assert_mixed(-deviation, slices)
 
 
 def test_a_wrong_engine_fails_the_probe(machine):
@@ -148,9 +183,9 @@ def test_a_cache_that_cannot_be_written_costs_only_time(machine, tmp_path):
 def test_timings_pass_from_build_to_build_until_cuda_changes(machine):
     trt = machine.install()
     machine.run(TASK)
-    machine.run(OTHER_TASK)
+    machine.run(batch=17)
     trt.cuda = b"13.0"
-    machine.run(Task("flair", "t1"))
+    machine.run(batch=18)
     assert [build.timings for build in trt.builds] == [b"", b"12.6 timed", b""]
 
 
@@ -172,7 +207,7 @@ def test_rtx_builds_for_the_gpu_at_hand(machine, capability, failing, asked):
     trt = machine.install(rtx=True)
     trt.failing = failing
     machine.run(capability=capability)
-    assert [(build.capability, build.flags) for build in trt.builds] == [(asked, {"user allocation"})]
+    assert [(build.capability, build.flags) for build in trt.builds] == [(asked, {"user allocation", "refit"})]
 
 
 def test_an_engine_built_ahead_is_found_in_a_carried_cache(machine, tmp_path):

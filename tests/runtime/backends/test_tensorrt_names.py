@@ -16,6 +16,8 @@ CLASSES = {
     "trt": (),
     "builder": ("Builder",),
     "parser": ("OnnxParser",),
+    "refitter": ("Refitter",),
+    "parser_refitter": ("OnnxParserRefitter",),
     "config": ("IBuilderConfig",),
     "profile": ("IOptimizationProfile",),
     "timing_cache": ("ITimingCache",),

@@ -16,10 +16,11 @@ from ptrt.runtime.backends.cuda.triton_conv import fuse
 from ptrt.runtime.bundle.manifest import Bundle
 
 torch.manual_seed(0)
-model, task = load_torch_model(Bundle()), torch.tensor(1)
-stack, noise = 0.8 + 0.4 * torch.rand(2, 5, 16, 24), torch.randn(2, 4, 16, 24)
+model, task = load_torch_model(Bundle()), torch.tensor(25)
+stack, noise = 0.8 + 0.4 * torch.rand(2, 15, 16, 24), torch.randn(2, 4, 16, 24)
 fused = fuse(copy.deepcopy(model), torch.device("cpu"))
-print(float((fused(stack.half(), task, noise.half()) - model(stack, task, noise)).abs().max()))
+found = fused.outputs(stack.half(), task, noise.half(), with_deviation=True)
+print(float((torch.cat(found) - torch.cat(model.outputs(stack, task, noise, with_deviation=True))).abs().max()))
 """
 
 

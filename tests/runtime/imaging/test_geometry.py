@@ -45,7 +45,7 @@ def test_an_identity_network_returns_the_scan(spacing, order, tilt, margin):
 
     found = find_brain(scan)
     prepared = Grid(scan, found, NETWORK)
-    restored = prepared.restore(prepared.slices.stacks[:, 2], floor=1) / OUTPUT_SCALE
+    restored = prepared.restore(prepared.slices(found).centres(), floor=1) / OUTPUT_SCALE
     tissue = scan.voxels > 0
     assert np.array_equal(restored > 0, tissue)
     error = np.abs(restored - standardise(scan.voxels.copy(), *found.levels[1:]))[tissue]
@@ -76,7 +76,7 @@ def test_windows_cover_each_brain_voxel_once(coarse, batch, multiple, offset):
     covered = np.zeros(mask.shape, int)
     slices = with_context(mask.astype(np.float32), mask, 3, 2)
     for window in plan_windows(slices, batch, 8, multiple):
-        assert slices.stacks[window.z, :, window.y, window.x].sum() == slices.stacks[window.z].sum()
+        assert slices.stacks[window.z, ..., window.y, window.x].sum() == slices.stacks[window.z].sum()
         covered[window] += 1
         assert covered[window].shape == window.shape
         assert mask[window].any()
@@ -87,7 +87,7 @@ def test_windows_cover_each_brain_voxel_once(coarse, batch, multiple, offset):
 @pytest.mark.parametrize("slice_mm", [0.8, 1, 1.4, 2, 3, 6])
 def test_neighbours_are_two_and_four_millimetres_away(slice_mm):
     height = np.arange(20, dtype=np.float32)[:, None, None] * np.ones((32, 32), np.float32) * slice_mm
-    stacks = with_context(height, height > 0, 5, 2 / slice_mm).stacks[..., 0, 0]
+    stacks = with_context(height, height > 0, 5, 2 / slice_mm).stacks[:, 0, :, 0, 0]
     assert stacks[10] - stacks[10, 2] == pytest.approx([-4, -2, 0, 2, 4], rel=0.25)
     assert stacks[0, :3].tolist() == [0, 0, 0]
 

@@ -1,0 +1,157 @@
+"""Further contrasts of one subject: what they add, and which are refused."""
+
+import json
+from itertools import permutations
+
+import nibabel as nib
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from phantoms import AXIS_ORDERS, phantom, tissue_map
+
+from ptrt.runtime import InputError, OutputError
+from ptrt.runtime.bundle.agreement import compare
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task
+
+GEOMETRY = (132, 156, 14), (1, 1, 8)
+SCANS = {contrast: phantom(contrast, 0, *GEOMETRY) for contrast in CONTRASTS}
+BRAIN = SCANS["t1"].get_fdata() > 0
+
+
+def changed(contrast, change):
+    return nib.Nifti1Image(change(SCANS[contrast].get_fdata(dtype="f4").copy()), SCANS[contrast].affine)
+
+
+@pytest.fixture(scope="module")
+def t2_from(synthesizer):
+    def run(first, **others):
+        return synthesizer.run(SCANS[first], source=first, target="t2", others=others)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def expected(t2_from):
+    return t2_from("t1", flair=SCANS["flair"]).image.get_fdata()
+
+
+@given(task=st.sampled_from(ALL_TASKS), order=st.randoms())
+def test_a_task_is_the_same_whatever_the_order_of_its_sources(task, order):
+    assert Task.of(order.sample(task.sources, len(task.sources)), task.target) == Task.from_key(task.key) == task
+
+
+def test_the_default_target_is_never_a_source_and_never_t1c():
+    default = Bundle().network.default_target
+    assert [default(sources) for sources in (["t1"], ["t1c"], ["t1", "t2"], ["flair", "t1"])] == [
+        "t2",
+        "t2",
+        "flair",
+        "t2",
+    ]
+    assert default(["t1", "t2", "flair"]) is None
+    assert len(set(ALL_TASKS)) == 28
+
+
+def test_the_order_of_the_scans_changes_nothing(t2_from):
+    orders = list(permutations(("t1", "flair", "t1c")))[::2]
+    results = [t2_from(first, **{other: SCANS[other] for other in others}) for first, *others in orders]
+    assert [result.sources for result in results] == orders
+    assert {result.graph.split(".")[0] for result in results} == {"t1+flair+t1c-t2"}
+    assert all(np.array_equal(result.image.dataobj, results[0].image.dataobj) for result in results)
+
+
+def test_a_lesion_that_only_the_flair_shows_reaches_the_t2(t2_from, expected):
+    x, y, z = np.ogrid[: BRAIN.shape[0], : BRAIN.shape[1], : BRAIN.shape[2]]
+    spot = (np.hypot(x - 95, y - 100) < 4) & (z == 7) & (tissue_map(0, *GEOMETRY) == 3)
+    assert spot.sum() > 30
+    made = t2_from("t1", flair=changed("flair", lambda voxels: voxels * (1 + 0.8 * spot))).image.get_fdata()
+    assert made[spot].mean() > 1.15 * expected[spot].mean()
+
+
+def test_storage_gain_and_a_skull_of_a_further_source_change_nothing(t2_from, expected):
+    skull = np.random.default_rng(0).uniform(100, 900, BRAIN.shape).astype("f4")
+    for flair in (
+        SCANS["flair"].as_reoriented(AXIS_ORDERS[29]),
+        changed("flair", lambda v: np.where(BRAIN, 4 * v, skull)),
+    ):
+        assert np.array_equal(t2_from("t1", flair=flair).image.dataobj, expected)
+
+
+def test_where_the_leading_source_ends_the_others_make_the_rest(t2_from, expected):
+    lower = np.arange(BRAIN.shape[2]) < 8
+    result = t2_from("flair", t1=changed("t1", lambda voxels: voxels * lower))
+    made = result.image.get_fdata()
+    assert np.array_equal(made > 0, BRAIN)
+    assert np.array_equal(made[..., 8:], t2_from("flair").image.get_fdata()[..., 8:])
+    assert compare(expected, made, BRAIN & (np.arange(BRAIN.shape[2]) < 7)).decibels > 28
+    assert any("the T1 covers 6" in note for note in result.notes)
+
+
+def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from):
+    made = t2_from("t1", flair=changed("flair", lambda voxels: voxels * (np.arange(BRAIN.shape[2]) < 8))).image
+    assert compare(t2_from("t1").image.get_fdata(), made.get_fdata(), BRAIN & (np.arange(14) > 8)).decibels > 25
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ({"flair": SCANS["flair"].slicer[:, :, 1:]}, "not on the grid"),
+        ({"flair": nib.Nifti1Image(SCANS["flair"].dataobj, SCANS["flair"].affine + np.eye(4, k=3))}, "not on the grid"),
+        ({"t1": SCANS["t1"]}, "give each contrast once"),
+        ({"t2": SCANS["t2"]}, "is already T2"),
+        ({"ct": SCANS["t2"]}, "no contrast 'ct'"),
+        ({"flair": changed("flair", lambda voxels: voxels * (np.arange(14) == 7))}, "covers only"),
+        ({"flair": changed("flair", lambda voxels: np.roll(voxels, 9, 0))}, "does not line up"),
+        ({"flair": changed("flair", np.sign)}, "mask or label map"),
+        (dict.fromkeys(("t1c", "t2", "flair"), SCANS["t2"]), "at most 3"),
+    ],
+)
+def test_sources_that_cannot_go_together_are_refused(t2_from, others, cause):
+    with pytest.raises(InputError, match=cause):
+        t2_from("t1", **others)
+
+
+def test_t1c_is_made_only_when_asked_and_says_that_it_is_a_guess(synthesizer):
+    options = {"source": "t1", "others": {contrast: SCANS[contrast] for contrast in ("t2", "flair")}}
+    with pytest.raises(InputError, match="--to t1c"):
+        synthesizer.run(SCANS["t1"], **options)
+    result = synthesizer.run(SCANS["t1"], target="T1ce", **options)
+    description = b"ptrt synthetic T1c from T1+T2+FLAIR; enhancement is a guess; not for diagnosis"
+    assert (result.target, result.image.header["descrip"]) == ("t1c", description)
+    assert any("is a guess" in note for note in result.report()["notes"])
+
+
+def test_the_deviation_comes_from_the_same_pass(synthesizer, expected):
+    result = synthesizer.run(SCANS["t1"], source="t1", others=[("flair", SCANS["flair"])], sd=True)
+    assert np.array_equal(result.image.dataobj, expected)
+    drawn = synthesizer.run(SCANS["t1"], source="t1", others=[("flair", SCANS["flair"])], samples=3).deviation
+    own, drawn = result.deviation.get_fdata(), drawn.get_fdata()
+    assert np.array_equal(own > 0, BRAIN)
+    assert np.median(own[BRAIN] / drawn[BRAIN]) == pytest.approx(1, abs=0.25)
+    with pytest.raises(InputError, match="choose one"):
+        synthesizer.run(SCANS["t1"], source="t1", sd=True, samples=2)
+
+
+def test_the_command_takes_further_scans_by_name_or_by_word(ptrt, tmp_path, t2_from):
+    for contrast, name in (("t1", "t1.nii.gz"), ("flair", "a=b_flair.nii.gz"), ("t1c", "third.nii")):
+        nib.save(SCANS[contrast], tmp_path / name)
+    others = ("--with", "a=b_flair.nii.gz", "--with", "T1ce=third.nii", "--backend", "cpu")
+    extras = ("--sd", "--report", "r.json", "--preview", "p.png")
+    assert "T1 + FLAIR + T1c -> T2" in ptrt("synth", "t1.nii.gz", "t2.nii.gz", *others, *extras, cwd=tmp_path).stdout
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["source"], report["sources"]) == ("t1", ["t1", "flair", "t1c"])
+    by_api = t2_from("t1", flair=SCANS["flair"], t1c=SCANS["t1c"]).image
+    assert np.array_equal(nib.load(tmp_path / "t2.nii.gz").dataobj, by_api.dataobj)
+    assert nib.load(tmp_path / "t2_sd.nii.gz").shape == BRAIN.shape
+    assert "pass --to flair" in ptrt("synth", "t1.nii.gz", "flair.nii.gz", status=2, cwd=tmp_path).stderr
+
+
+def test_no_output_replaces_a_further_source(t2_from, tmp_path):
+    nib.save(SCANS["flair"], flair := tmp_path / "flair.nii")
+    result, before = t2_from("t1", flair=flair), flair.read_bytes()
+    for places in ({"path": flair}, {"path": tmp_path / "t2.nii", "report": flair}):
+        with pytest.raises(OutputError, match="also an input"):
+            result.save(**places, overwrite=True)
+    assert (flair.read_bytes(), len(list(tmp_path.iterdir()))) == (before, 1)
