@@ -65,6 +65,9 @@ def observe(
     """
     rng, values, patches = np.random.default_rng(0), defaultdict(list), defaultdict(list)
     ranges = {name: known[key] for name in graph.quantisable_tensors() if (key := graph.lineage[name]) in known}
+    for node in (node for node in graph.nodes if node.op_type == "Clip"):
+        # This is the log of the deviation. Its rare high values matter most, so it keeps all that the clip allows.
+        ranges[node.input[0]] = Range(*(float(graph.constants[name]) for name in node.input[1:]))
     names = [name for name in graph.quantisable_tensors() if name not in ranges]
     for tensors in _tensors(graph, feeds):
         for name in names:

@@ -47,8 +47,6 @@ class Batch(NamedTuple):
     is_ceiling: Tensor
     """[N, 1, 1, 1]: whether the target only says how bright a healthy FLAIR can be."""
     task: Tensor
-    source_contrast: Tensor
-    """The first source's index in CONTRASTS."""
 
 
 class Part(NamedTuple):
@@ -80,7 +78,7 @@ class Sampler:
         self._levels = torch.arange(shape.context_slices, device=self.device)
         self._centre = shape.context_slices // 2
         self._reach = (self._levels - self._centre) * round(shape.context_mm / SLICE_MM)
-        self._canvas, self._draws = on_device(CANVAS), 0
+        self.canvas, self._draws = on_device(CANVAS), 0
 
     def subject_odds(self, healthy_odds: float = 0.0) -> Tensor:
         """[task, slot]: 1 for the subjects who have all of a task's contrasts."""
@@ -116,7 +114,7 @@ class Sampler:
         chosen = dice.choose((self.pool.odds * odds[task.view(1)].T).flatten())[:, 0]
         slot, depth = chosen // self.pool.odds.shape[1], chosen % self.pool.odds.shape[1]
         planes, regions = self._planes(slot, depth, task, sources)
-        grid = self._grid(self.pool.bounds[slot, depth], dice)
+        grid = self.grid(self.pool.bounds[slot, depth], dice)
         regions = functional.grid_sample(regions, grid, "nearest", align_corners=False)
         planes, levels = self._warp(planes, grid, dice), self.pool.levels[slot]
         emphasis = torch.zeros_like(regions[:, :1])
@@ -155,34 +153,30 @@ class Sampler:
         target = torch.where(is_ceiling, (2 * first).clamp(0.6, 1.3), planes.values[:, -1:])
         mask = (first > 0) & (target > 0)
         peak = torch.where(is_ceiling, 2.0, levels[:, contrast, 2, None, None])
-        return Batch(torch.cat(stacks, 1), target * mask, mask, peak, emphasis, is_ceiling, task, planes.contrast[0])
+        return Batch(torch.cat(stacks, 1), target * mask, mask, peak, emphasis, is_ceiling, task)
 
-    def _grid(self, bounds: Tensor, dice: Dice) -> Tensor:
+    def grid(self, bounds: Tensor, dice: Dice, slack: float | None = None) -> Tensor:
         """Flipped patches that often end near the brain's edge, as the runtime's crops do. Some turn and zoom."""
         side, full = self.recipe.patch, self.recipe.full_augmentation
-        slack = ((bounds[..., 1] - bounds[..., 0] - side).abs() / 2 + EDGE_MARGIN) * full
-        centre = (bounds.mean(-1) + slack * dice.uniform(2, low=-1)).floor() + 0.5
+        reach = slack or ((bounds[..., 1] - bounds[..., 0] - side).abs() / 2 + EDGE_MARGIN) * full
+        centre = (bounds.mean(-1) + reach * dice.uniform(2, low=-1)).floor() + 0.5
         warped = dice.chance(0.4 * full)
         angle, zoom = math.radians(10) * dice.normal() * warped, 1 + 0.14 * dice.uniform(low=-1) * warped
         offsets = torch.arange(side, device=self.device) - (side - 1) / 2
         y, x = offsets.view(1, -1, 1, 1) * zoom, offsets.view(1, 1, -1, 1) * zoom * (1 - 2 * dice.chance(0.5))
         points = torch.cat([y * angle.cos() + x * angle.sin(), x * angle.cos() - y * angle.sin()], dim=-1)
-        return ((2 * (points + centre[:, None, None]) + 1) / self._canvas - 1).flip(-1)
+        return ((2 * (points + centre[:, None, None]) + 1) / self.canvas - 1).flip(-1)
 
     def _warp(self, planes: Planes, grid: Tensor, dice: Dice) -> Planes:
         """Sample the patch. Further sources are sometimes a little off."""
 
-        def sample(images: Tensor, grid: Tensor) -> Tensor:
-            tissue = functional.grid_sample(images, grid, "nearest", align_corners=False) > 0
-            return functional.grid_sample(images, grid, "bicubic", align_corners=False).clamp(min=TISSUE_FLOOR) * tissue
-
         def misaligned() -> Tensor:
             chosen = dice.chance(MISALIGNED_CHANCE * self.recipe.full_augmentation)
-            return grid + chosen * MISALIGNMENT_MM * dice.normal(1, 1, 2) * 2 / self._canvas.flip(0)
+            return grid + chosen * MISALIGNMENT_MM * dice.normal(1, 1, 2) * 2 / self.canvas.flip(0)
 
         first, *further = (source for source, _ in self._sources(planes))
-        patches = [sample(first, grid), *(sample(source, misaligned()) for source in further)]
-        return planes._replace(values=torch.cat([*patches, sample(planes.values[:, -1:], grid)], dim=1))
+        patches = [sample_patch(first, grid), *(sample_patch(source, misaligned()) for source in further)]
+        return planes._replace(values=torch.cat([*patches, sample_patch(planes.values[:, -1:], grid)], dim=1))
 
     def _emphasis(self, planes: Planes, regions: Tensor, lesions: Tensor) -> Tensor:
         def widened(where: Tensor) -> Tensor:
@@ -196,20 +190,25 @@ class Sampler:
     def _change_scanner(self, planes: Planes, regions: Tensor, levels: Tensor, dice: Dice) -> None:
         """In place. The levels follow each source's change, as they would if it had been scanned that way."""
         sources, share = self._sources(planes), self.recipe.degraded_share
-        before = [_moments(source) for source, _ in sources]
+        before = [moments(source) for source, _ in sources]
         loosen_mask(planes, len(self._levels), dice)
         planes.values.mul_(scanners.bias_field(dice, planes.values.shape[2:], 0.5 * share))
         for position, ((source, contrast), (mean, variance)) in enumerate(zip(sources, before, strict=True)):
             is_t1 = contrast <= CONTRASTS.index(ENHANCED)
             source.copy_(scanners.degrade(scanners.darken_fluid(source, regions, is_t1, dice), dice, share))
-            new_mean, new_variance = _moments(source)
+            new_mean, new_variance = moments(source)
             levels[:, contrast, 0] += (new_mean - mean).clamp(-0.1, 0.1)
             levels[:, contrast, 1] *= ((new_variance + 0.01) / (variance + 0.01)).sqrt().clamp(0.7, 1.4)
             if position:
                 source.copy_(scanners.cut_short(source, dice))
 
 
-def _moments(source: Tensor) -> tuple[Tensor, Tensor]:
+def sample_patch(images: Tensor, grid: Tensor) -> Tensor:
+    tissue = functional.grid_sample(images, grid, "nearest", align_corners=False) > 0
+    return functional.grid_sample(images, grid, "bicubic", align_corners=False).clamp(min=TISSUE_FLOOR) * tissue
+
+
+def moments(source: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and variance of each slice's tissue, as [N, 1]."""
     values = source.flatten(1)
     count = values.sign().sum(1, keepdim=True).clamp(min=1)

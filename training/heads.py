@@ -1,6 +1,6 @@
 """Adding raw heads to the bundled model's training set: `python -m ptrt.training.heads DATA OUT`.
 
-DATA has train/ and val/, which are linked into OUT, and heads/, whose scans still have their skulls.
+DATA has train/, val/ and other/, which are linked into OUT, and heads/, whose scans still have their skulls.
 """
 
 import sys
@@ -71,6 +71,7 @@ def main(data: Path, out: Path) -> None:
         (out / part).mkdir(parents=True)
         for subject in (data / part).iterdir():
             (out / part / subject.name).symlink_to(subject.resolve())
+    (out / "other").symlink_to((data / "other").resolve())
     for folder in sorted((data / "heads").iterdir(), reverse=True):
         if folder.name.startswith("IXI"):
             add_healthy(folder, out / ("healthy" if folder.name.startswith(HELD_OUT) else "train"))

@@ -21,7 +21,8 @@ from ptrt.runtime.imaging.pictures import picture_grid
 from ptrt.training.batches import Part, Sampler
 from ptrt.training.budget import Budget, spend
 from ptrt.training.memory import keep_freed_memory
-from ptrt.training.objectives import total_loss
+from ptrt.training.naming import NamingLessons, load_other_scans
+from ptrt.training.objectives import OBJECTIVES
 from ptrt.training.optimiser import Optimiser
 from ptrt.training.pool import Pool
 from ptrt.training.presets import Recipe
@@ -33,6 +34,7 @@ RESUME_STATE = "resume.safetensors"
 SECONDS_BETWEEN_SAVES = {"cuda": 60, "cpu": 600}
 SLICES_PER_SUBJECT = 420
 PEAK_SLICES = 24
+CPU_STEPS_PER_LESSON = 4  # of the classifier
 
 
 def choose_device(name: str) -> torch.device:
@@ -73,8 +75,8 @@ def train(
             )
         say(f"learning the {len(taught)} tasks that these subjects have the contrasts for")
     if not facts:
-        firsts = tuple(contrast for contrast in CONTRASTS if any(task.sources[0] == contrast for task in taught))
-        recipe = recipe.with_architecture(tasks=tuple(task.key for task in taught), labels=firsts)
+        labels = tuple(name for name in CONTRASTS if any(name in subject.scans for subject in split.training))
+        recipe = recipe.with_architecture(tasks=tuple(task.key for task in taught), labels=labels)
 
     torch.manual_seed(seed)
     model = ProbBBDM(recipe.architecture)
@@ -103,6 +105,8 @@ def train(
         tensor.copy_(saved[name])
     sampler, held_out = samplers(split, recipe, hardware, seed + budget.steps)
 
+    lessons = NamingLessons(sampler, load_other_scans(data / "other", say))
+
     def save(validation: Validation, loss: float) -> None:
         progress = {"steps": budget.steps, "seconds": round(budget.seconds, 1), "skipped": int(optimiser.skipped)}
         provenance = {
@@ -128,10 +132,12 @@ def train(
     def loss_of(draw: Callable[[], Part]) -> torch.Tensor:
         with torch.autocast(hardware.type, enabled=False):
             part = draw()
-        return total_loss(optimiser.model, part, recipe)
+        return OBJECTIVES[recipe.objective](optimiser.model, part, recipe)
 
     def step() -> torch.Tensor:
-        return optimiser.step(*(partial(loss_of, draw) for draw in sampler.parts(batch)))
+        losses = [partial(loss_of, draw) for draw in sampler.parts(batch)]
+        naming = hardware.type == "cuda" or budget.steps % CPU_STEPS_PER_LESSON == 0
+        return optimiser.step(*losses, beside=lessons.loss(optimiser.model.classifier) if naming else None)
 
     saved_at, validated_at = budget.seconds, budget.steps
     bar_format = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"

@@ -7,9 +7,7 @@ from torch.nn import functional
 from ptrt.model import bridge
 from ptrt.model.layers import Condition, fold, unfold
 from ptrt.model.prob_bbdm import ProbBBDM, kl_divergence
-from ptrt.runtime.core.tasks import CONTRASTS
 from ptrt.training import losses
-from ptrt.training.anatomy import box_mean
 from ptrt.training.batches import Part
 from ptrt.training.presets import Recipe
 
@@ -83,20 +81,4 @@ def bridge_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
     return torch.where(batch.is_ceiling, error.relu(), error).abs().mean() + recipe.kl_weight * divergence
 
 
-def classifier_loss(model: ProbBBDM, part: Part) -> Tensor:
-    """Name the first source. Some slices are smoothed like a template, and some scrambled into no contrast."""
-    dice, labels = part.dice, model.architecture.labels
-    slices = part.batch.stack[:, model.architecture.context_slices // 2, None]
-    tissue, frequency, phase = slices > 0, dice.uniform(), dice.uniform()
-    slices = slices.lerp(box_mean(slices, 5) / box_mean(tissue.float(), 5).clamp(min=0.01), dice.chance(0.2))
-    foreign = torch.where(phase < 0.5, slices.roll(1, 0) + dice.uniform(*slices.shape[1:]) * frequency, slices)
-    scrambled, is_scrambled = 1 + 0.25 * torch.sin((15 + 25 * frequency) * foreign + 100 * phase), dice.chance(0.1) > 0
-    logits = model.classifier(torch.where(is_scrambled, scrambled, slices) * tissue)
-    label = sum((part.batch.source_contrast == CONTRASTS.index(name)) * at for at, name in enumerate(labels))
-    wanted = torch.where(is_scrambled.flatten(), len(labels), label)
-    return functional.cross_entropy(logits.float(), wanted, label_smoothing=0.02)
-
-
-def total_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
-    objective = {"rollout": rollout_loss, "bridge": bridge_loss}[recipe.objective]
-    return objective(model, part, recipe) + 0.02 * classifier_loss(model, part)
+OBJECTIVES = {"rollout": rollout_loss, "bridge": bridge_loss}

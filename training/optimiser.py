@@ -18,6 +18,7 @@ MUON_MOMENTUM = 0.95
 MUON_MIN_CHANNELS = 16
 ADAM_SHARE_OF_MUON_RATE = 0.15
 SLOT_RATE_GAIN = 3.0  # few steps draw any one source of any one target
+SIDE_WEIGHT = 0.05  # small, so that it takes little of the norm that gradients are clipped to
 EMA_DECAY = 0.999
 EAGER_STEPS = 3  # cuDNN picks its kernels in these, which it cannot do under capture
 
@@ -104,8 +105,11 @@ class Optimiser:
         everything = [*self.parameters, *self.average.parameters(), *self.momenta, *adam, self.steps, self.skipped]
         return {str(index): tensor.detach() for index, tensor in enumerate(everything)}
 
-    def step(self, *compute_losses: Callable[[], Tensor]) -> Tensor:
-        """Descend the mean of the losses. A CPU gives each its own threads, which beats sharing small layers."""
+    def step(self, *compute_losses: Callable[[], Tensor], beside: Callable[[], Tensor] | None = None) -> Tensor:
+        """Descend the mean of the losses. A CPU gives each its own threads, which beats sharing small layers.
+
+        `beside` is the loss of other weights. It is descended too, and left out of the result.
+        """
 
         def differentiate(compute_loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16(self.device)):
@@ -113,14 +117,15 @@ class Optimiser:
             gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
             return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
+        side = [lambda: SIDE_WEIGHT * beside()] if beside else []
         threads = torch.get_num_threads() if self.device.type == "cpu" else 1
         workers = min(threads, len(compute_losses))
         run = _workers(workers, threads // workers).map if workers > 1 else map
-        losses, (flat, *others) = zip(*run(differentiate, compute_losses), strict=True)
+        losses, (flat, *others) = zip(*run(differentiate, [*compute_losses, *side]), strict=True)
         for other in others:
             flat += other
-        self._update(flat.div_(len(losses)))
-        return torch.stack(losses).mean()
+        self._update(flat.div_(len(compute_losses)))
+        return torch.stack(losses[: len(compute_losses)]).mean()
 
     @torch.no_grad()
     def _update(self, flat: Tensor) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ptrt.training.anatomy import box_mean
 from ptrt.training.dice import Dice
 from ptrt.training.subjects import TISSUE_FLOOR
 
@@ -40,6 +41,12 @@ def degrade(source: Tensor, dice: Dice, share: float) -> Tensor:
             faulty = faulty.lerp(smooth, blurred * dice.uniform().sqrt())
     noise = 0.04 * dice.uniform() * dice.chance(0.3) * dice.normal(*source.shape[1:])
     return source.lerp((faulty + 1 + noise).clamp(min=TISSUE_FLOOR) * tissue, chosen)
+
+
+def smooth_like_a_template(source: Tensor, dice: Dice) -> Tensor:
+    tissue = source > 0
+    smooth = box_mean(source, 5) / box_mean(tissue.float(), 5).clamp(min=0.01)
+    return source.lerp(smooth * tissue, dice.chance(0.15) * dice.uniform(low=0.5))
 
 
 def cut_short(source: Tensor, dice: Dice) -> Tensor:

@@ -8,17 +8,21 @@ import numpy as np
 
 from ptrt.runtime.catalogue.subjects import Subject, subject_groups
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import CONTRASTS, Task
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_real_scans
-from ptrt.runtime.imaging.brain import find_brain
-from ptrt.runtime.imaging.geometry import axial_view, model_shape, resample_inside
+from ptrt.runtime.imaging.brain import Brain, brain_within, find_brain
+from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.grid import Grid
+from ptrt.runtime.imaging.scan import Scan
 from ptrt.training.regions import find_regions
 
 CANVAS = (208, 176)
 DEPTH = 80
 SLICE_MM = 2.0
 TISSUE_FLOOR = 0.01
+_ANY_NETWORK = Network((), steps=1, stride=1, context_slices=1, context_mm=SLICE_MM, croppable=True)
 
 
 @dataclass(frozen=True)
@@ -84,39 +88,29 @@ def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
     kinds = [kind for kind in (*CONTRASTS, LABELS) if kind in subject.scans]
     scans = dict(zip(kinds, read_real_scans([subject.scans[kind] for kind in kinds]), strict=True))
     labels, first = scans.pop(LABELS, None), scans[kinds[0]]
-    brains = {contrast: find_brain(scan) for contrast, scan in scans.items()}
-    spacing = brains[kinds[0]].spacing
-    start = np.min([[side.start for side in brain.box] for brain in brains.values()], axis=0)
-    stop = np.max([[side.stop for side in brain.box] for brain in brains.values()], axis=0)
-    shape = tuple(stop - start)
-
-    middle = len(axial_view(first.voxels, first.affine)) // 2 - start[0]
-    centre = middle if depth == 1 else shape[0] // 2 + phase
-    wanted = centre + (np.arange(depth) - depth // 2) * SLICE_MM / spacing[0]
-    covered = (wanted >= -0.5) & (wanted < shape[0] - 0.5)
-
-    def placed(volume: np.ndarray) -> np.ndarray:
-        planes = np.zeros((depth, *CANVAS), np.float32)
-        planes[covered] = _on_canvas(_at_model_resolution(_slices_at(volume, wanted[covered], spacing[0]), spacing))
-        return planes
-
-    images, levels = {}, np.ones((len(CONTRASTS), 3), np.float32)
-    for contrast, brain in brains.items():
-        median, mean, deviation = brain.levels
-        if brain.stripped:
-            raise InputError(f"{scans[contrast].name}: shows a whole head; train on scans with the skull stripped")
+    brain = find_brain(first)
+    brains = {name: brain if scan is first else brain_within(scan, brain) for name, scan in scans.items()}
+    volumes, levels = {}, np.ones((len(CONTRASTS), 3), np.float32)
+    for contrast, own in brains.items():
+        median, mean, deviation = own.levels
         if median < deviation / 2:
             raise InputError(f"{scans[contrast].name}: is z-scored or mostly negative; train on the original values")
-        volume = np.zeros(shape, np.float32)
-        inside = tuple(slice(side.start - at, side.stop - at) for side, at in zip(brain.box, start, strict=True))
-        volume[inside] = (brain.values() / median).clip(TISSUE_FLOOR, 16) * brain.mask
-        sample = volume[:, ::2, ::2]
-        levels[CONTRASTS.index(contrast)] = mean / median, deviation / median, np.percentile(sample[sample > 0], 99.9)
-        images[contrast] = placed(volume)
+        volumes[contrast] = (own.values() / median).clip(TISSUE_FLOOR, 16), own.mask
+        peak = np.percentile(volumes[contrast][0][:, ::2, ::2][own.mask[:, ::2, ::2]], 99.9)
+        levels[CONTRASTS.index(contrast)] = mean / median, deviation / median, peak
+    labelled = None if labels is None else axial_view(labels.voxels, labels.affine) > 0
+    if labelled is not None:
+        volumes[LABELS] = labelled[brain.box].astype(np.float32), labelled[brain.box] & brain.mask
+
+    stacks, slice_mm = canvas_planes(first, brain, list(volumes.values()))
+    middle = (len(axial_view(first.voxels, first.affine)) // 2 - brain.box[0].start) * brain.spacing[0] / slice_mm
+    centre = middle if depth == 1 else len(stacks[0]) // 2 + phase
+    wanted = centre + (np.arange(depth) - depth // 2) * SLICE_MM / slice_mm
+    images = {kind: _slices_at(stack, wanted, slice_mm) for kind, stack in zip(volumes, stacks, strict=True)}
 
     blank = np.zeros((depth, *CANVAS), np.float32)
-    labelled = None if labels is None else axial_view(labels.voxels, labels.affine)[tuple(map(slice, start, stop))] > 0
-    regions = find_regions(images, (blank if labelled is None else placed(labelled.astype(np.float32))) > 0)
+    tumour = images.pop(LABELS, blank) > 0
+    regions = find_regions(images, tumour)
     planes = np.stack([*(images.get(contrast, blank) for contrast in CONTRASTS), regions], axis=1, dtype=np.float16)
     present = np.array([contrast in images for contrast in CONTRASTS])
     return Block(planes, levels, present, healthy=labelled is not None and not labelled.any())
@@ -124,20 +118,21 @@ def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
 
 def _slices_at(volume: np.ndarray, positions: np.ndarray, slice_mm: float) -> np.ndarray:
     """The nearest slices, or where slices are thick a blend of two, as the runtime makes a slice's neighbours."""
-    nearest = volume[np.floor(positions + 0.5).astype(int)]
+    at = np.floor(positions + 0.5).astype(int)
+    nearest = volume[at.clip(0, len(volume) - 1)] * ((at >= 0) & (at < len(volume)))[:, None, None]
     if slice_mm <= 1.25 * SLICE_MM:
         return nearest
     below, above = (volume[ends(positions).astype(int).clip(0, len(volume) - 1)] for ends in (np.floor, np.ceil))
     blend = below + (above - below) * (positions % 1).astype(np.float32)[:, None, None]
-    return np.where((below > 0) & (above > 0), blend, nearest)
+    return np.where((below > 0) & (above > 0) & (nearest > 0), blend, nearest)
 
 
-def _at_model_resolution(planes: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    shape = (len(planes), *model_shape(planes.shape, spacing)[1:])
-    if shape == planes.shape:
-        return planes
-    values, coverage = resample_inside(planes, planes > 0, shape)
-    return np.maximum(values, TISSUE_FLOOR) * (coverage > 0.5)
+def canvas_planes(
+    scan: Scan, brain: Brain, volumes: list[tuple[np.ndarray, np.ndarray]]
+) -> tuple[list[np.ndarray], float]:
+    """Values and their masks, from the brain's box by the runtime's own way, as [N, *CANVAS]. Also their spacing."""
+    grid = Grid(scan, brain, _ANY_NETWORK)
+    return [_on_canvas(grid.on_canvas(values, mask, TISSUE_FLOOR)) for values, mask in volumes], grid.slice_mm
 
 
 def _on_canvas(planes: np.ndarray) -> np.ndarray:

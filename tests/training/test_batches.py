@@ -15,7 +15,7 @@ from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task  # noqa: E402
 from ptrt.training.anatomy import Planes, plant_lesions  # noqa: E402
 from ptrt.training.batches import Sampler  # noqa: E402
 from ptrt.training.dice import Dice  # noqa: E402
-from ptrt.training.objectives import total_loss  # noqa: E402
+from ptrt.training.objectives import rollout_loss  # noqa: E402
 from ptrt.training.optimiser import Optimiser  # noqa: E402
 from ptrt.training.pool import Pool  # noqa: E402
 from ptrt.training.presets import PRESETS  # noqa: E402
@@ -84,7 +84,7 @@ def test_a_seed_gives_the_same_weights_on_one_thread_and_on_two(pool):
         optimiser, sampler = Optimiser(model := ProbBBDM(TINY.architecture), TINY), Sampler(pool, TINY)
         optimiser.set_rate(0.1)
         return [
-            optimiser.step(*(lambda draw=draw: total_loss(model, draw(), TINY) for draw in sampler.parts(12)))
+            optimiser.step(*(lambda draw=draw: rollout_loss(model, draw(), TINY) for draw in sampler.parts(12)))
             for _ in range(3)
         ]
 
