@@ -21,6 +21,7 @@ test: $(VENV)/.test
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	mkdir -p build/typing && ln -sfn "$(CURDIR)" build/typing/ptrt
 	cd build/typing && "$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir ../mypy \
 		$(addprefix -p ptrt.,model runtime training export calibration evaluation benchmarks cli); \

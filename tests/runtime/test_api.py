@@ -19,6 +19,8 @@ from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.sources import read_source
 from ptrt.runtime.imaging.slices import Draw
 
+pytestmark = pytest.mark.plain_install
+
 TASK = Task(("t1",), "t2")
 SCANS = [phantom("t1", seed, (132, 156, 18), (1, 1, 6)) for seed in range(3)]
 

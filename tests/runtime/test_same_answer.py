@@ -8,6 +8,8 @@ from scipy import ndimage
 
 from ptrt.runtime.bundle.agreement import IDENTICAL_DB, compare
 
+pytestmark = pytest.mark.plain_install
+
 CLEAN = phantom("t1", shape=(132, 156, 20), spacing=(1, 1, 6))
 VOXELS = np.asarray(CLEAN.dataobj).astype(np.float32)
 BRAIN = VOXELS > 0

@@ -15,6 +15,8 @@ from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task
 
+pytestmark = pytest.mark.plain_install
+
 GEOMETRY = (132, 156, 14), (1, 1, 8)
 SCANS = {contrast: phantom(contrast, 0, *GEOMETRY) for contrast in CONTRASTS}
 BRAIN = SCANS["t1"].get_fdata() > 0

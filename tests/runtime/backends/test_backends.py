@@ -17,6 +17,8 @@ from ptrt.runtime.imaging.brain import find_brain
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.slices import Draw, Window, joined
 
+pytestmark = pytest.mark.plain_install
+
 TASK = Task(("t1",), "t2")
 PATHS = [
     pytest.param((name, precision), id=f"{name}-{precision}", marks=[pytest.mark.gpu] * entry.on_gpu)

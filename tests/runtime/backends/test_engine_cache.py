@@ -28,6 +28,8 @@ from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.backends.cuda.engines.keys import Target
 from ptrt.runtime.backends.cuda.engines.store import EngineStore
 
+pytestmark = pytest.mark.plain_install
+
 def notify(message):
     print(message, flush=True)
     if message.startswith("Building"):

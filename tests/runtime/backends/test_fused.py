@@ -29,6 +29,8 @@ from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE
 
+pytestmark = pytest.mark.plain_install
+
 TASK = Task(("t1",), "t2")
 TARGETS = pytest.mark.parametrize("target", [*host_targets(), PORTABLE], ids=lambda target: target.name)
 

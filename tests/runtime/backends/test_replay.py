@@ -15,6 +15,8 @@ from ptrt.runtime.core.errors import AccuracyError, PtrtError
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE, Draw, Window
 
+pytestmark = pytest.mark.plain_install
+
 TASK = Task(("t1",), "t2")
 CONTEXT = Bundle().network.context_slices
 

@@ -18,6 +18,8 @@ from ptrt.runtime.core.onnx_sessions import onnxruntime
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE, Draw
 
+pytestmark = pytest.mark.plain_install
+
 TASK, OTHER_TASK = Task(("t1",), "t2"), Task(("t2",), "flair")
 CONTEXT = Bundle().network.context_slices
 SLICES = random_slices(CONTEXT, 22)

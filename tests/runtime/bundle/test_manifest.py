@@ -13,6 +13,8 @@ from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.bundle.manifest import BUNDLED, Bundle, manifest_hash
 from ptrt.runtime.core.tasks import Task
 
+pytestmark = pytest.mark.plain_install
+
 TASK = Task(("t2", "t1"), "flair")
 
 

@@ -10,6 +10,8 @@ from ptrt.runtime.checks import diagnosis, machine
 from ptrt.runtime.checks.diagnosis import BackendState, installation_problems
 from ptrt.runtime.checks.machine import Driver
 
+pytestmark = pytest.mark.plain_install
+
 CUDA_12 = Driver("550.54.15", (12, 4), ("NVIDIA A100, sm_80, 40.0 GiB",))
 
 

@@ -18,6 +18,8 @@ from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.intensity import OUTPUT_SCALE, standardise
 from ptrt.runtime.imaging.slices import plan_windows, with_context
 
+pytestmark = pytest.mark.plain_install
+
 NETWORK = Network((), steps=4, stride=8, context_slices=5, context_mm=2.0, croppable=True)
 
 

@@ -10,8 +10,10 @@ from phantoms import phantom
 from ptrt.runtime import Synthesizer
 from ptrt.runtime.bundle.manifest import FORMAT_VERSION, Bundle
 
+pytestmark = pytest.mark.plain_install
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("released").glob("format-*")), ids=lambda path: path.name)
+
+@pytest.fixture(params=sorted((Path(__file__).parents[2] / "released").glob("format-*")), ids=lambda path: path.name)
 def released(request, tmp_path):
     shutil.unpack_archive(request.param, tmp_path)
     return tmp_path
