@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, markdown, mean, numbers, paired_tests
+from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, markdown, mean, numbers, paired_tests, task_title
 from ptrt.benchmarks.variants import FULL
 from ptrt.runtime.core.tasks import PAPER_TASKS
 
@@ -13,7 +13,7 @@ AVERAGED = {"brain_ssim": ".1f", "brain_psnr": ".2f", "detail": ".2f", "z_gap_ss
 
 
 def ablation_tables(results: dict[str, Any]) -> str:
-    settings, tasks = results["settings"], [str(task).replace("->", "→") for task in PAPER_TASKS]
+    settings, tasks = results["settings"], list(map(task_title, PAPER_TASKS))
     scored = {name: variant for name, variant in results["variants"].items() if "scores" in variant}
 
     def grid(name: str, score: str) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Train each ablation and baseline for the same number of steps, and score it on whole held-out volumes."""
 
-import argparse
 import json
 import sys
 import time
@@ -8,24 +7,27 @@ import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from typer import Argument, Exit, Option
 
+from ptrt.benchmarks import command
 from ptrt.benchmarks.ablation_tables import ablation_tables
 from ptrt.benchmarks.held_out import SAMPLES, load_cases, predict, score
 from ptrt.benchmarks.paired_results import by_score, save_results
 from ptrt.benchmarks.variants import Variant, train_variant, variants_of
 from ptrt.evaluation.metrics import Scores
-from ptrt.runtime.core.errors import Refusal
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.files import check_output, write_bytes
-from ptrt.runtime.core.tasks import PAPER_TASKS
+from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.training.loop import choose_device
 from ptrt.training.pool import Pool
 from ptrt.training.presets import PRESETS
-from ptrt.training.subjects import DEPTH, split_subjects
+from ptrt.training.subjects import DEPTH, Split, split_subjects
 
 RESULTS = "ablations.json"
 MAX_SCORING_THREADS = 6  # more would hold up the training thread, which shares the interpreter lock
@@ -37,11 +39,12 @@ def run_ablations(
     """Writes to `out` after each variant. Other variants that were saved there with the same settings are kept."""
     started, recipe = time.monotonic(), next(iter(variants.values())).recipe
     check_output(out / RESULTS, overwrite=True)
-    split, batch = split_subjects(data, recipe.split), recipe.batch if device.type == "cuda" else recipe.cpu_batch
+    split, batch = _complete_split(data, recipe.split), recipe.batch if device.type == "cuda" else recipe.cpu_batch
     settings = {
         "steps": steps,
         "batch": batch,
         "seed": seed,
+        "tasks": list(recipe.architecture.tasks),
         "guide_width": recipe.architecture.guide_width,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "torch": str(torch.__version__),
@@ -82,37 +85,53 @@ def run_ablations(
     return results
 
 
+def _complete_split(data: Path, shares: tuple[float, float]) -> Split:
+    """Paired tests need every task of every subject."""
+    split = split_subjects(data, shares, list(PAPER_TASKS))
+    training, validation = (
+        [subject for subject in part if subject.scans.keys() >= set(UNENHANCED)]
+        for part in (split.training, split.validation)
+    )
+    if not training or not validation:
+        raise InputError(f"{data}: needs a subject to train on and one to score, each with T1, T2 and FLAIR")
+    return replace(split, training=training, validation=validation)
+
+
 def _failure(error: Exception) -> dict[str, Any]:
     traceback.print_exception(error, limit=-6)
     return {"error": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    variants = variants_of(PRESETS["small"])
-    parser = argparse.ArgumentParser(prog="python -m ptrt.benchmarks.ablations", description=__doc__)
-    parser.add_argument("data", type=Path, nargs="?", help="a folder that holds train/ and val/")
-    parser.add_argument("--out", type=Path, help=f"the folder for {RESULTS} and its tables")
-    parser.add_argument("--steps", type=int, default=1000, help="training steps for each variant")
-    parser.add_argument("--width", type=float, default=1.0, help="multiply every network's channel counts")
-    parser.add_argument("--variants", nargs="+", choices=list(variants), default=list(variants))
-    parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--table", type=Path, metavar="JSON", help="only print the tables of saved results")
-    options = parser.parse_args(arguments)
-    if not options.table and (not options.data or not options.out or options.steps < 1):
-        parser.error("give DATA, --out and at least one step, or --table")
-    try:
-        if options.table:
-            results = json.loads(options.table.read_bytes())
-        else:
-            variants = variants_of(PRESETS["small"].scaled(options.width))
-            chosen, device = {name: variants[name] for name in options.variants}, choose_device(options.device)
-            results = run_ablations(options.data, options.out, chosen, options.steps, device, options.seed)
-    except (Refusal, OSError, json.JSONDecodeError) as error:
-        parser.error(str(error))
-    print(ablation_tables(results), end="")
-    return 3 if any("error" in variant for variant in results["variants"].values()) else 0
+def ablations(
+    data: Annotated[Path | None, Argument(help="A folder that holds train/ and val/.")] = None,
+    out: Annotated[Path | None, Option(help=f"The folder for {RESULTS} and its tables.")] = None,
+    steps: Annotated[int, Option(min=1, help="Training steps for each variant.")] = 1000,
+    width: Annotated[float, Option(min=0.01, help="Multiply every network's channel counts.")] = 1.0,
+    variants: Annotated[list[str] | None, Option(metavar="NAME...", help="[default: all]")] = None,
+    device: command.Device = command.AUTO,
+    seed: int = 0,
+    table: Annotated[Path | None, Option(metavar="JSON", help="Only print the tables of saved results.")] = None,
+) -> None:
+    """Train each ablation and baseline for the same number of steps, and score it on whole held-out volumes."""
+    if table:
+        results, tables = command.read_results(table, ablation_tables)
+    elif data and out:
+        known = variants_of(PRESETS["small"].scaled(width))
+        if unknown := set(variants or ()) - known.keys():
+            raise InputError(f"there is no variant {min(unknown)}; choose from {', '.join(known)}")
+        chosen = {name: known[name] for name in variants or known}
+        results = run_ablations(data, out, chosen, steps, choose_device(device.value), seed)
+        tables = ablation_tables(results)
+    else:
+        raise InputError("give DATA and --out, or --table")
+    print(tables, end="")
+    if any("error" in variant for variant in results["variants"].values()):
+        raise Exit(command.SOME_FAILED)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command.run(ablations, arguments=arguments, lists=["--variants"])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,17 +1,17 @@
 """Rivals with no bridge: plain regression, and Pix2Pix (Isola et al., CVPR 2017)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ptrt.model.architecture import Architecture
-from ptrt.model.layers import Condition, Layer, PlainUNet, fold, unfold
-from ptrt.model.prob_bbdm import FOLDED
+from ptrt.model.layers import FOLDED, Condition, Layer, PlainUNet, fold, unfold
 from ptrt.training import losses
-from ptrt.training.batches import Batch
+from ptrt.training.batches import Batch, Part
 from ptrt.training.optimiser import Optimiser
 from ptrt.training.presets import Recipe
 
@@ -27,7 +27,8 @@ class Regressor(nn.Module):
         super().__init__()
         assert architecture.encoder is not None
         tasks = len(architecture.tasks)
-        self.body = PlainUNet(FOLDED * architecture.context_slices, architecture.encoder, tasks)
+        stem = Layer(FOLDED * architecture.context_slices, architecture.encoder.widths[0], tasks)
+        self.body = PlainUNet(stem, architecture.encoder, tasks)
         self.head = Layer(architecture.encoder.widths[0], FOLDED, tasks, kernel=1, relu=False, gain=0.2)
 
     def forward(self, stack: Tensor, task: Tensor) -> Tensor:
@@ -35,9 +36,10 @@ class Regressor(nn.Module):
         return unfold(self.head(self.body(fold(stack), condition), condition).float())
 
 
-def regression_loss(model: nn.Module, batch: Batch, recipe: Recipe) -> Tensor:
-    image = model(batch.stack, batch.task) * batch.mask
-    return losses.reconstruction(image / batch.peak, batch.target / batch.peak, recipe.detail_weight)
+def regression_loss(model: nn.Module, part: Part, recipe: Recipe) -> Tensor:
+    batch, scale = part.batch, part.batch.mask / part.batch.peak
+    image, target = model(batch.stack, batch.task) * scale, batch.target * scale
+    return losses.reconstruction(image, target, recipe.detail_weight) + ((image - target).abs() * batch.emphasis).mean()
 
 
 class PatchGAN(nn.Module):
@@ -56,8 +58,7 @@ class PatchGAN(nn.Module):
         centre = batch.stack.shape[1] // 2
         pair = torch.cat([batch.stack[:, centre : centre + 1], image], dim=1)
         logits = self.layers(pair.contiguous(memory_format=torch.channels_last)).float()
-        is_own = batch.task[:, None] == torch.arange(logits.shape[1], device=logits.device)
-        return (logits * is_own[..., None, None]).sum(1)
+        return logits.index_select(1, batch.task.view(1))
 
 
 def pix2pix_adam(model: nn.Module, recipe: Recipe) -> Optimiser:
@@ -68,28 +69,30 @@ def pix2pix_adam(model: nn.Module, recipe: Recipe) -> Optimiser:
     return optimiser
 
 
-def adversarial_update(generator: Optimiser) -> Callable[[Batch], Tensor]:
+def adversarial_update(generator: Optimiser) -> Callable[[Sequence[Part]], Tensor]:
     """Makes a discriminator, and returns a step that updates both networks and gives the generator's loss."""
     shape = generator.recipe.architecture
     assert shape.encoder is not None
     judge = PatchGAN(shape.encoder.widths[0], len(shape.tasks)).to(generator.device)
     discriminator = pix2pix_adam(judge, generator.recipe)
 
-    def update(batch: Batch) -> Tensor:
-        made = []
+    def update(parts: Sequence[Part]) -> Tensor:
+        made: dict[int, Tensor] = {}
 
-        def generator_loss() -> Tensor:
+        def generator_loss(at: int) -> Tensor:
+            batch = parts[at].batch
             image = generator.model(batch.stack, batch.task) * batch.mask
-            made.append(image.detach())
+            made[at] = image.detach()
             error = 2 * (image - batch.target) / batch.peak  # the weight is meant for images that span -1 to 1
             return L1_WEIGHT * error.abs().mean() + functional.softplus(-judge(batch, image)).mean()
 
-        def discriminator_loss() -> Tensor:
-            real, fake = judge(batch, batch.target), judge(batch, made[0])
+        def discriminator_loss(at: int) -> Tensor:
+            batch = parts[at].batch
+            real, fake = judge(batch, batch.target), judge(batch, made[at])
             return (functional.softplus(-real) + functional.softplus(fake)).mean() / 2
 
-        loss = generator.step(generator_loss)
-        discriminator.step(discriminator_loss)
+        loss = generator.step(*(partial(generator_loss, at) for at in range(len(parts))))
+        discriminator.step(*(partial(discriminator_loss, at) for at in range(len(parts))))
         return loss
 
     return update

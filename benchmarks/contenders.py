@@ -1,20 +1,23 @@
 """The rows of the benchmark, and how to start each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from ptrt.benchmarks import peers
 from ptrt.runtime.backends.base import Backend, Settings
 from ptrt.runtime.backends.cpu.backend import CpuBackend
+from ptrt.runtime.backends.cuda.replay import Bucket, Lane, Launch
+from ptrt.runtime.backends.cuda.tensorrt import TensorRTBackend
 from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.backends.selection import Selector
-from ptrt.runtime.bundle.graphs import FP16, Graph
+from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import Slices, Window
+from ptrt.runtime.imaging.slices import Draw, Slices, Window
 
 OURS, REFERENCE, CROPPED = "ptrt", "torch-eager", "-cropped"
 SAME_CROP = "ptrt-whole-crop"
@@ -41,22 +44,25 @@ class Contender:
 
 
 def _default_path(work: Workload, bundle: Bundle, settings: Settings) -> Backend:
-    return Selector(bundle, "auto" if work.on_gpu else "cpu", None, work.threads, work.engines, print).choose(
-        work.task, False
-    )[0]
+    selector = Selector(bundle, "auto" if work.on_gpu else "cpu", None, work.threads, work.engines, print)
+    return selector.choose(work.task, False).backend
+
+
+@cache
+def _everywhere(shape: tuple[int, ...]) -> np.ndarray:
+    return np.ones(shape, bool)
 
 
 class _WholeCrop(CpuBackend):
     """Also computes each crop's empty corners, which the fused kernels skip and a peer cannot."""
 
-    def _wanted(self, slices: Slices, window: Window) -> bool:
-        return True
+    def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        super()._compute(graph, replace(slices, tissue=_everywhere(slices.tissue.shape)), windows, draw, out)
 
 
-def _tensorrt_without_graph(bundle: Bundle, settings: Settings) -> Backend:
-    backend: Any = open_backend("tensorrt", bundle, settings)
-    backend._launcher = backend._enqueuer
-    return backend
+class _TensorRTWithoutGraph(TensorRTBackend):
+    def _launcher(self, lane: Lane, bucket: Bucket) -> Launch:
+        return self._enqueuer(lane, bucket)
 
 
 def contenders(work: Workload, cropped: bool = False) -> dict[str, Contender]:
@@ -65,10 +71,7 @@ def contenders(work: Workload, cropped: bool = False) -> dict[str, Contender]:
     rows = {OURS: Contender(partial(_default_path, work), "")}
     if work.on_gpu:
         eager, large = partial(peers.TorchGpu, task=task), (32, WHOLE_VOLUME)
-
-        def onnx_cuda(bundle: Bundle, settings: Settings) -> Backend:
-            return peers.OnnxRuntime(bundle, settings, bundle.graph_path(Graph(task, FP16)), "CUDAExecutionProvider")
-
+        onnx_cuda = partial(peers.OnnxRuntime, model=work.stock_graphs / "fp16.onnx", provider="CUDAExecutionProvider")
         return rows | {
             "ptrt-tensorrt": Contender(partial(open_backend, "tensorrt"), "fp16"),
             "ptrt-tensorrt-int8": Contender(partial(open_backend, "tensorrt"), "int8"),
@@ -78,7 +81,7 @@ def contenders(work: Workload, cropped: bool = False) -> dict[str, Contender]:
             "torch-amp": Contender(eager, "fp16", large),
             "torch-compile": Contender(partial(eager, compiled=True), "fp16", (WHOLE_VOLUME,)),
             "onnxruntime-cuda": Contender(onnx_cuda, "fp16", large),
-            "tensorrt-no-graph": Contender(_tensorrt_without_graph, "fp16", (16, 32)),
+            "tensorrt-no-graph": Contender(_TensorRTWithoutGraph, "fp16", (16, 32)),
         }
     fp32, int8, small = work.stock_graphs / "fp32.onnx", work.stock_graphs / "int8.onnx", (1, 2, 4, 8)
     return rows | {

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from ptrt.benchmarks import command
 from ptrt.runtime.core.errors import InputError, install_hint
 
 
@@ -13,5 +14,10 @@ def demo_brain() -> Path:
     return Path(package.origin).parent / "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 
 
-if __name__ == "__main__":
+def demo() -> None:
+    """Print the demo brain's path."""
     print(demo_brain())
+
+
+if __name__ == "__main__":
+    command.run(demo)

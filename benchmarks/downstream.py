@@ -1,28 +1,28 @@
 """Does a synthetic contrast serve a tumour segmenter as well as the real one, and better than none?"""
 
-import argparse
 import json
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from nibabel.spatialimages import SpatialImage
 from tqdm import tqdm
+from typer import Argument, Option
 
-from ptrt.benchmarks import segmenter
+from ptrt.benchmarks import command, segmenter
 from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, by_score, markdown, paired_tests, save_results
 from ptrt.evaluation.labels import label_scores
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import summarise
 from ptrt.runtime import Synthesizer
 from ptrt.runtime.catalogue.subjects import Subject, find_subjects
-from ptrt.runtime.core.errors import InputError, Refusal
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.files import check_output, write_bytes
-from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS, Task
+from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED, Task, display
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.synthesis import made_from
 from ptrt.training.loop import choose_device
 
 SEGMENTER = "segmenter.safetensors"
@@ -31,10 +31,12 @@ ALL_REAL = "all real"
 SCORES = [f"{region}_{metric}" for region in segmenter.SEGMENTED for metric in ("dice", "hd95")]
 
 Synthesise = Callable[[Path, Task], SpatialImage]
+Data = Annotated[Path, Argument(help="A folder that holds train/ and val/.")]
+Out = Annotated[Path, Option(help="The folder to write in.")]
 
 
 def labelled_subjects(folder: Path) -> list[Subject]:
-    subjects = [subject for subject in find_subjects(folder) if subject.scans.keys() >= {*CONTRASTS, LABELS}]
+    subjects = [subject for subject in find_subjects(folder) if subject.scans.keys() >= {*UNENHANCED, LABELS}]
     if not subjects:
         raise InputError(f"{folder}: needs a subject with T1, T2, FLAIR and labels, named like SUBJECT_seg.nii.gz")
     return subjects
@@ -42,23 +44,23 @@ def labelled_subjects(folder: Path) -> list[Subject]:
 
 def conditions(task: Task) -> tuple[str, str]:
     """The names for the task's target being synthetic, and being left out."""
-    return f"{task.target.upper()} from {task.source.upper()}", f"no {task.target.upper()}"
+    return made_from(task.target, task.sources), f"no {display(task.target)}"
 
 
 def score_subject(model: segmenter.Segmenter, subject: Subject, synthesise: Synthesise) -> dict[str, Scores]:
     real, truth, spacing = segmenter.read_subject(subject)
 
-    def score(images: np.ndarray) -> Scores:
+    def scored(images: np.ndarray) -> Scores:
         scores = label_scores(segmenter.segment(model, images, float(spacing[0])), truth, spacing.tolist())
         return {name: scores[name] for name in SCORES}
 
-    scores = {ALL_REAL: score(real)}
+    scores = {ALL_REAL: scored(real)}
     for task in PAPER_TASKS:
-        synthetic = segmenter.standardised(read_scan(synthesise(subject.scans[task.source], task)))
+        synthetic = segmenter.standardised(read_scan(synthesise(subject.scans[task.sources[0]], task)))
         for condition, replacement in zip(conditions(task), (synthetic, 0), strict=True):
             images = real.copy()
-            images[:, CONTRASTS.index(task.target)] = replacement
-            scores[condition] = score(images)
+            images[:, UNENHANCED.index(task.target)] = replacement
+            scores[condition] = scored(images)
     return scores
 
 
@@ -95,56 +97,50 @@ def downstream_tables(results: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _train(options: argparse.Namespace) -> None:
-    if options.steps < 1:
-        raise InputError("--steps: give at least one step")
-    check_output(options.out / SEGMENTER, overwrite=True)
-    subjects, device = labelled_subjects(options.data / "train"), choose_device(options.device)
-    model, training = segmenter.train_segmenter(subjects, options.steps, device, options.seed)
-    write_bytes(options.out / SEGMENTER, segmenter.pack_segmenter(model, training))
+def train(
+    data: Data,
+    out: Out,
+    steps: Annotated[int, Option(min=1)] = 2000,
+    device: command.Device = command.AUTO,
+    seed: int = 0,
+) -> None:
+    """Train the segmenter on DATA/train, and write segmenter.safetensors."""
+    check_output(out / SEGMENTER, overwrite=True)
+    subjects = labelled_subjects(data / "train")
+    model, training = segmenter.train_segmenter(subjects, steps, choose_device(device.value), seed)
+    write_bytes(out / SEGMENTER, segmenter.pack_segmenter(model, training))
     print(json.dumps(training))
 
 
-def _score(options: argparse.Namespace) -> None:
-    check_output(options.out / RESULTS, overwrite=True)
-    with Synthesizer(options.model) as synthesizer:
+def score(
+    data: Data,
+    out: Out,
+    weights: Annotated[Path | None, Option("--segmenter", help=f"[default: {SEGMENTER} in --out]")] = None,
+    model: command.Model = None,
+    device: command.Device = command.AUTO,
+) -> None:
+    """Segment DATA/val, and write downstream.json and its tables."""
+    check_output(out / RESULTS, overwrite=True)
+    with Synthesizer(model) as synthesizer:
 
         def synthesise(path: Path, task: Task) -> SpatialImage:
-            return synthesizer.run(path, source=task.source, target=task.target).image
+            return synthesizer.run(path, source=task.sources[0], target=task.target).image
 
-        weights = options.segmenter or options.out / SEGMENTER
-        results = score_downstream(options.data, weights, synthesise, options.device)
-    save_results(options.out / RESULTS, {"model": synthesizer.bundle.hash, **results})
+        results = score_downstream(data, weights or out / SEGMENTER, synthesise, device.value)
+    save_results(out / RESULTS, {"model": synthesizer.bundle.hash, **results})
     tables = downstream_tables(results)
-    write_bytes((options.out / RESULTS).with_suffix(".md"), tables.encode())
+    write_bytes((out / RESULTS).with_suffix(".md"), tables.encode())
     print(tables, end="")
 
 
-def _table(options: argparse.Namespace) -> None:
-    print(downstream_tables(json.loads(options.results.read_bytes())), end="")
+def table(results: Path) -> None:
+    """Print the tables of saved results."""
+    print(command.read_results(results, downstream_tables)[1], end="")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m ptrt.benchmarks.downstream", description=__doc__)
-    commands = parser.add_subparsers(required=True, dest="command")
-    train = commands.add_parser("train", help=f"train the segmenter on DATA/train, and write {SEGMENTER}")
-    score = commands.add_parser("score", help=f"segment DATA/val, and write {RESULTS} and its tables")
-    for command in (train, score):
-        command.add_argument("data", type=Path, help="a folder that holds train/ and val/")
-        command.add_argument("--out", type=Path, required=True, help="the folder to write in")
-        command.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="the segmenter's")
-    train.add_argument("--steps", type=int, default=2000)
-    train.add_argument("--seed", type=int, default=0)
-    score.add_argument("--segmenter", type=Path, help=f"default: {SEGMENTER} in --out")
-    score.add_argument("--model", type=Path, metavar="BUNDLE", help="default: the bundled model")
-    commands.add_parser("table", help="print the tables of saved results").add_argument("results", type=Path)
-    options = parser.parse_args(arguments)
-    try:
-        {"train": _train, "score": _score, "table": _table}[options.command](options)
-    except (Refusal, OSError, json.JSONDecodeError) as error:
-        parser.error(str(error))
-    return 0
+def main(arguments: Sequence[str] | None = None) -> None:
+    command.run(train, score, table, arguments=arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

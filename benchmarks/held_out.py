@@ -5,19 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
+from ptrt.evaluation.loading import in_ras
 from ptrt.evaluation.metrics import FRAME, Scores, image_scores
+from ptrt.evaluation.truth import check_brain_alone
 from ptrt.evaluation.uncertainty import error_ranking
 from ptrt.model.architecture import Architecture
 from ptrt.runtime.catalogue.subjects import Subject
 from ptrt.runtime.core.network import Network
-from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS, Task
-from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED, Task
+from ptrt.runtime.formats.volumes import read_real_scans
 from ptrt.runtime.imaging.brain import find_brain
-from ptrt.runtime.imaging.geometry import axial_view
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
 from ptrt.runtime.imaging.scan import Scan
+from ptrt.runtime.imaging.slices import Slices
 from ptrt.training.optimiser import uses_bfloat16
 
 SAMPLES = 8
@@ -29,28 +32,38 @@ class Case:
     task: Task
     source: Scan
     real: Scan
-    prepared: Grid
+    grid: Grid
+    slices: Slices
 
 
 def load_cases(subject: Subject, shape: Architecture) -> list[Case]:
     """One for each of the paper's tasks."""
-    scans = {contrast: read_scan(subject.scans[contrast]) for contrast in CONTRASTS}
+    read = read_real_scans([subject.scans[contrast] for contrast in UNENHANCED])
+    scans = dict(zip(UNENHANCED, map(in_ras, read), strict=True))
     network = Network(PAPER_TASKS, shape.steps, shape.stride, shape.context_slices, shape.context_mm, croppable=True)
-    pairs = [(task, scans[task.source], scans[task.target]) for task in PAPER_TASKS]
-    return [Case(*pair, Grid(pair[1], find_brain(pair[1]), network, FRAME)) for pair in pairs]
+    cases = []
+    for task in PAPER_TASKS:
+        source, real = scans[task.sources[0]], scans[task.target]
+        check_brain_alone(real)
+        brain = find_brain(source)
+        grid = Grid(source, brain, network)
+        cases.append(Case(task, source, real, grid, grid.slices(brain)))
+    return cases
 
 
 @torch.no_grad()
 def predict(model: nn.Module, shape: Architecture, case: Case, samples: int = 0) -> np.ndarray:
     """[1, N, H, W]: the default answer. With samples, their mean and standard deviation follow it."""
-    device, slices = next(model.parameters()).device, case.prepared.slices
-    planes, mask = (torch.from_numpy(array).to(device) for array in (slices.planes, slices.mask))
+    device, slices = next(model.parameters()).device, case.slices
+    # cuDNN spends longer planning for a new shape than running it, so slices and the last chunk are filled up.
+    count, height, width = slices.mask.shape
+    spare = (0, max(FRAME - width, 0), 0, max(FRAME - height, 0)) if device.type == "cuda" else (0, 0)
+    planes, mask = (functional.pad(torch.from_numpy(a).to(device), spare) for a in (slices.planes[0], slices.mask))
     task = torch.tensor(shape.tasks.index(case.task.key), device=device)
     context, chunk = torch.arange(slices.context, device=device) * slices.context_step, CHUNK[device.type]
     parts = []
-    for start in range(0, len(mask), chunk):
-        # The last chunk is filled up, as cuDNN spends longer planning for a new shape than running it.
-        z = torch.arange(start, start + chunk, device=device).clamp(max=len(mask) - 1)
+    for start in range(0, count, chunk):
+        z = torch.arange(start, start + chunk, device=device).clamp(max=count - 1)
         stack = planes[z[:, None] * slices.slice_step + context]
         with torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device)):
             maps = [model(stack, task)]
@@ -61,17 +74,14 @@ def predict(model: nn.Module, shape: Architecture, case: Case, samples: int = 0)
                 drawn = torch.stack([model(stack, task, draw) for draw in noise])
                 maps += [drawn.mean(0), drawn.std(0)]
         parts.append(torch.stack(maps)[:, :, 0])
-    return torch.cat(parts, dim=1)[:, : len(mask)].float().cpu().numpy()
+    return torch.cat(parts, dim=1)[:, :count, :height, :width].float().cpu().numpy()
 
 
 def score(case: Case, maps: np.ndarray) -> Scores:
     """Of what `predict` gave. This needs no device, so it can run beside training."""
 
-    def restored(values: np.ndarray, floor: float = OUTPUT_FLOOR) -> np.ndarray:
-        return axial_view(case.prepared.restore(values, floor), case.source.affine).T
-
-    source, real = (axial_view(scan.voxels, scan.affine).T for scan in (case.source, case.real))
-    scores = image_scores(restored(maps[0]), real)
+    source, real = case.source.voxels, case.real.voxels
+    scores = image_scores(case.grid.restore(maps[0], OUTPUT_FLOOR), real)
     if len(maps) > 1:
-        scores |= error_ranking(restored(maps[1]), restored(maps[2], 0), real, source)
+        scores |= error_ranking(case.grid.restore(maps[1], OUTPUT_FLOOR), case.grid.restore(maps[2], 0), real, source)
     return scores

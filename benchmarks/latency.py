@@ -2,12 +2,12 @@
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,40 +17,58 @@ from ptrt.benchmarks.demo import demo_brain
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.bundle.agreement import compare
+from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import InputError, PtrtError
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.formats.sources import read_source
-from ptrt.runtime.imaging.brain import find_brain
-from ptrt.runtime.imaging.geometry import axial_view
-from ptrt.runtime.imaging.grid import WHOLE_SLICE_SIDE, Grid
-from ptrt.runtime.imaging.slices import Slices, with_context
-from ptrt.runtime.synthesizer import Synthesizer
+from ptrt.runtime.formats.sources import Source
+from ptrt.runtime.imaging.geometry import axial_spacing, axial_view
+from ptrt.runtime.imaging.grid import WHOLE_SLICE_SIDE
+from ptrt.runtime.imaging.slices import Slices, joined, with_context
+from ptrt.runtime.job import Job
+from ptrt.runtime.synthesizer import Named, Synthesizer, read_sources
 
 GPU_REPEATS = 10
 SETTLING_SECONDS = 0.05  # idle worker threads spin for a while before they sleep
 
 
-def paper_slices(scan: Path | None, model: Path | None, source: str | None, threads: int) -> tuple[Task, Slices]:
-    """Every slice of the scan, empty ones too, at 192 x 192 or as much more as the brain needs."""
-    given = read_source(scan or demo_brain())
+class Inputs(NamedTuple):
+    given: Source
+    others: list[Named]
+    source: str | None
+
+    @classmethod
+    def read(cls, scan: Path | None, others: Sequence[tuple[str | None, Path]], source: str | None) -> "Inputs":
+        if others and not scan:
+            raise InputError("--with needs SCAN, the first of the subject's scans")
+        return cls(*read_sources(scan or demo_brain(), None, others), source if scan else "t1")
+
+    def prepare(self, synthesizer: Synthesizer) -> Job:
+        return synthesizer.prepare(self.given, others=self.others, source=self.source)
+
+
+def paper_slices(inputs: Inputs, model: Path | None, target: str | None, threads: int) -> tuple[Task, Slices]:
+    """Every slice of the scans, empty ones too, at 192 x 192 or as much more as the brain needs."""
     with Synthesizer(model, threads=threads) as synthesizer:
-        task, network = synthesizer.prepare(given, source=source if scan else "t1").task, synthesizer.bundle.network
-    brain = find_brain(given.scan, threads=threads)
-    prepared = Grid(given.scan, brain, network, WHOLE_SLICE_SIDE)
-    outside = np.array([brain.box[0].start, len(axial_view(given.scan.voxels, given.scan.affine)) - brain.box[0].stop])
-    empty = (outside * brain.spacing[0] / prepared.slice_mm).round().astype(int)
-    volume = np.pad(prepared.slices.stacks[:, network.context_slices // 2], [empty, (0, 0), (0, 0)])
-    return task, with_context(volume, volume > 0, network.context_slices, network.context_mm / prepared.slice_mm)
+        job, network = inputs.prepare(synthesizer), synthesizer.bundle.network
+        task = job.task(target, network)
+        synthesizer.bundle.measured(Graph(task, FP32))  # refuses a task that the bundle lacks
+    slices, scan, slice_mm = job.passes(task)[0].slices, inputs.given.scan, job.grid.slice_mm
+    depth = round(len(axial_view(scan.voxels, scan.affine)) * axial_spacing(scan.affine)[0] / slice_mm)
+    spare = np.subtract((depth, WHOLE_SLICE_SIDE, WHOLE_SLICE_SIDE), slices.mask.shape).clip(min=0)
+    steps = (1, network.stride, network.stride)  # a shift by less than the stride would change the crops
+    before = spare // 2 // steps * steps
+    volumes = np.pad(slices.stacks[:, :, slices.context // 2].swapaxes(0, 1), [(0, 0), *np.c_[before, spare - before]])
+    first, *further = (with_context(v, volumes[0] > 0, slices.context, network.context_mm / slice_mm) for v in volumes)
+    return task, joined(first, further, first.mask)
 
 
 def array_to_array(
-    scan: Path | None, model: Path | None, task: Task, *, threads: int, on_gpu: bool, engines: Path | None, rounds: int
+    inputs: Inputs, model: Path | None, target: str, *, threads: int, on_gpu: bool, engines: Path | None, rounds: int
 ) -> dict[str, float]:
-    """The default path's median milliseconds in each stage, from a scan in memory to the result in memory."""
-    given, backend = read_source(scan or demo_brain()), "auto" if on_gpu else "cpu"
-    with Synthesizer(model, backend=backend, threads=threads, engines=engines) as synthesizer:
-        runs = [synthesizer.finish(synthesizer.prepare(given, **task._asdict())).timings for _ in range(1 + rounds)]
+    """The default path's median milliseconds in each stage, from scans in memory to the result in memory."""
+    with Synthesizer(model, backend="auto" if on_gpu else "cpu", threads=threads, engines=engines) as synthesizer:
+        runs = [synthesizer.finish(inputs.prepare(synthesizer), target=target).timings for _ in range(1 + rounds)]
     stages = {stage: [run[stage] for run in runs[1:]] for stage in ("prepare", "classify", "network", "restore")}
     stages["total"] = [sum(times) for times in zip(*stages.values(), strict=True)]
     return {stage: round(1000 * float(np.median(times)), 1) for stage, times in stages.items()}
@@ -114,8 +132,8 @@ def benchmark(
         names = [name for name in known if not only or name in (OURS, REFERENCE, *only)]
         with open_backend("torch", bundle, Settings("fp32", threads)) as reference:
             expected = reference.run_unproven(slices, task, windows=peers.whole_slices(slices, 1))
-        if not on_gpu and any(name.startswith(("onnx", "openvino")) for name in names):
-            peers.write_stock_graphs(bundle, task, slices, folder)
+        if any(name.startswith(("onnx", "openvino")) for name in names):
+            peers.write_stock_graphs(bundle, task, slices, folder, on_gpu=on_gpu)
 
         race = _Race(work, stack, say)
         for name in names:
@@ -129,8 +147,7 @@ def benchmark(
         say(f"timing {rounds} rounds")
         for name, times in race.time(list(race.rows), rounds).items():
             race.rows[name] |= {
-                "median_ms": round(1000 * float(np.median(times)), 2),
-                "p95_ms": round(1000 * float(np.percentile(times, 95)), 2),
+                **median_and_tail(times),
                 "agreement_db": round(compare(expected, race.ask(name, "result"), slices.mask).decibels, 1),
                 **race.ask(name, "facts"),
             }
@@ -146,6 +163,11 @@ def benchmark(
         "skipped": race.skipped,
         "speedups": speedups(rows),
     }
+
+
+def median_and_tail(seconds: Sequence[float]) -> dict[str, float]:
+    median, tail = (1000 * np.percentile(seconds, [50, 95])).round(2).tolist()
+    return {"median_ms": median, "p95_ms": tail}
 
 
 def speedups(rows: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:

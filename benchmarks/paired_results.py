@@ -11,6 +11,7 @@ import numpy as np
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import complete_cases, friedman, summarise, wilcoxon_holm
 from ptrt.runtime.core.files import write_bytes
+from ptrt.runtime.core.tasks import Task
 
 Column = list[float | None]
 
@@ -30,6 +31,10 @@ def mean(values: np.ndarray) -> float:
 
 def save_results(path: Path, results: Mapping[str, Any]) -> None:
     write_bytes(path, json.dumps(results, separators=(",", ":"), allow_nan=False).encode() + b"\n")
+
+
+def task_title(task: Task) -> str:
+    return str(task).replace("->", "→")
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

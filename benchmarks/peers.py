@@ -1,6 +1,7 @@
 """Other ways to run the same weights, each set up as its own documentation recommends."""
 
 import logging
+import platform
 import sys
 import tempfile
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from ptrt.runtime.backends.base import Backend, Settings, clear_around
+from ptrt.runtime.backends.cpu.compiler import host_targets
 from ptrt.runtime.backends.reference import load_torch_model
 from ptrt.runtime.bundle.graphs import FP16, FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import BackendUnavailable, require
+from ptrt.runtime.core.network import IMAGE
 from ptrt.runtime.core.onnx_sessions import onnxruntime, session_options
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import Draw, Slices, Window
@@ -36,7 +39,7 @@ class Peer(Backend):
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
         for window in windows:
             clear_around(out, window)
-            out[window] = self.call(self.inputs(slices, window, None)["stack"])[:, 0]
+            out[0][window] = self.call(slices.stack_of(window))[:, 0]
 
 
 class TorchCpu(Peer):
@@ -93,16 +96,19 @@ class TorchGpu(Peer):
             planes = torch.from_numpy(slices.planes_of(window))
             planes = torch.empty(planes.shape, pin_memory=True).copy_(planes).to("cuda", non_blocking=True)
             count, height, width = window.shape
-            strides = (slices.slice_step * height * width, slices.context_step * height * width, width, 1)
-            held["stack"] = planes.as_strided((count, slices.context, height, width), strides)
+            source, plane, *within = planes.stride()
+            strides = (slices.slice_step * plane, source, slices.context_step * plane, *within)
+            held["stack"] = planes.as_strided((count, len(planes), slices.context, height, width), strides)
 
         def compute() -> None:
+            stack = held["stack"].to(self._dtype).contiguous().flatten(1, 2)
             with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=self._amp):
-                held["image"] = self._model(held["stack"].to(self._dtype).contiguous(), self._task).float()
+                held["image"] = self._model(stack, self._task).float()
 
         def copy_out() -> None:
             clear_around(out, window)  # while the GPU works
-            torch.from_numpy(out[window]).copy_(torch.empty(window.shape, pin_memory=True).copy_(held["image"][:, 0]))
+            pinned = torch.empty(window.shape, pin_memory=True).copy_(held["image"][:, 0])
+            torch.from_numpy(out[0][window]).copy_(pinned)
 
         return [copy_in, compute, copy_out]
 
@@ -143,7 +149,7 @@ class OpenVino(Peer):
             raise BackendUnavailable("this processor has no bf16")
         network, self._static = core.read_model(model), size is not None
         if size:
-            network.reshape([self.batch, bundle.network.context_slices, *size])
+            network.reshape([self.batch, network.input().partial_shape[1].get_length(), *size])
         hints = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_NUM_THREADS": settings.threads}
         self._queue = library.AsyncInferQueue(core.compile_model(network, "CPU", hints))
         self._queue.set_callback(
@@ -152,23 +158,33 @@ class OpenVino(Peer):
 
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
         for window in windows:
-            stack = self.inputs(slices, window, None)["stack"]
+            stack = slices.stack_of(window)
             clear_around(out, window)
-            self._queue.start_async([_padded(stack, self.batch) if self._static else stack], out[window])
+            self._queue.start_async([_padded(stack, self.batch) if self._static else stack], out[0][window])
         self._queue.wait_all()
 
 
-def write_stock_graphs(bundle: Bundle, task: Task, slices: Slices, folder: Path) -> None:
-    """fp32.onnx, with its weights inline, and int8.onnx: ONNX Runtime's own min-max quantisation of it."""
+def image_graph(bundle: Bundle, graph: Graph) -> Any:
+    """The ONNX model with its weights inline, and without the deviation, which would be extra work for a peer."""
     onnx = require("onnx", "bench", "the ONNX peers")
+    with bundle.on_disk(graph) as path:
+        return onnx.utils.Extractor(onnx.load(path)).extract_model(["stack"], [IMAGE])
+
+
+def write_stock_graphs(bundle: Bundle, task: Task, slices: Slices, folder: Path, *, on_gpu: bool) -> None:
+    """For a GPU, fp16.onnx. Else fp32.onnx, and int8.onnx: ONNX Runtime's own min-max quantisation of it."""
+    model = image_graph(bundle, Graph(task, FP16 if on_gpu else FP32))
+    if on_gpu:
+        (folder / "fp16.onnx").write_bytes(model.SerializeToString())
+        return
     onnxruntime()
     from onnxruntime import quantization
 
     from ptrt.calibration.topology import Topology
 
-    onnx.save(Topology(onnx.load(bundle.graph_path(Graph(task, FP32)))).model(), folder / "fp32.onnx")
-    tissue = np.flatnonzero(slices.mask.any(axis=(1, 2)))
-    feeds = iter([{"stack": np.array(slices.stacks[z : z + 1])} for z in tissue[:: max(1, len(tissue) // 12)]])
+    (folder / "fp32.onnx").write_bytes(Topology(model).model().SerializeToString())
+    singles = [window for window in whole_slices(slices, 1) if slices.mask[window].any()]
+    feeds = ({"stack": slices.stack_of(window)} for window in singles[:: max(1, len(singles) // 12)])
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, np.ndarray] | None:
@@ -178,7 +194,17 @@ def write_stock_graphs(bundle: Bundle, task: Task, slices: Slices, folder: Path)
     with tempfile.TemporaryDirectory() as scratch:
         prepared = Path(scratch, "prepared.onnx")
         quantization.quant_pre_process(folder / "fp32.onnx", prepared, skip_symbolic_shape=True)
-        unsigned = quantization.QuantType.QUInt8  # the faster choice on x86
         quantization.quantize_static(
-            prepared, folder / "int8.onnx", Reader(), per_channel=True, activation_type=unsigned
+            prepared,
+            folder / "int8.onnx",
+            Reader(),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,  # the faster choice on x86
+            reduce_range=_sums_saturate(),
         )
+
+
+def _sums_saturate() -> bool:
+    """Without VNNI, x86 adds products in 16 bits, which full-range weights overflow."""
+    has_vnni = any("vnni" in feature for target in host_targets() for feature in target.features)
+    return platform.machine() in ("x86_64", "AMD64") and not has_vnni

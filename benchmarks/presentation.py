@@ -9,6 +9,7 @@ from typing import Any
 
 from ptrt.benchmarks.contenders import OURS
 from ptrt.runtime.backends.cuda.gpu import Gpu
+from ptrt.runtime.core.tasks import Task
 
 LIBRARIES = ("ptrt", "numpy", "torch", "triton", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt")
 COLUMNS = {
@@ -47,7 +48,8 @@ def title(results: dict[str, Any]) -> str:
     count, height, width = results["slices"]
     device = results["hardware"].get("gpu", results["hardware"]["cpu"])
     weights = ", RANDOM WEIGHTS" if results["random_weights"] else ""
-    return f"Network time for {count} slices of {height} x {width}, {device}, {results['threads']} threads{weights}"
+    work = f"{Task.from_key(results['task'])}, {count} slices of {height} x {width}"
+    return f"Network time for {work}, {device}, {results['threads']} threads{weights}"
 
 
 def headline(results: dict[str, Any]) -> str:
@@ -82,7 +84,7 @@ def chart(results: dict[str, Any]) -> bytes:
     bars = axes.barh([row["name"] for row in rows], [row["median_ms"] for row in rows], color=colours)
     axes.bar_label(bars, [f" {row['median_ms']:.4g} ms, {row['agreement_db']:.0f} dB" for row in rows], fontsize=9)
     axes.set_xlabel(f"median ms per volume; dB is agreement with PyTorch\n{headline(results)}", fontsize=9)
-    axes.set_title(title(results), fontsize=11)
+    axes.set_title(title(results), fontsize=11, wrap=True)
     axes.margins(x=0.22)
     axes.spines[["top", "right"]].set_visible(False)
     encoded = BytesIO()

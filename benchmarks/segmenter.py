@@ -15,11 +15,10 @@ from torch.nn import functional
 from ptrt.evaluation.labels import NECROSIS, OEDEMA, REGIONS, tissues
 from ptrt.model import checkpoint
 from ptrt.model.architecture import Levels
-from ptrt.model.layers import Condition, Layer, PlainUNet, fold
-from ptrt.model.prob_bbdm import FOLDED
+from ptrt.model.layers import FOLDED, Condition, Layer, PlainUNet, fold
 from ptrt.runtime.catalogue.subjects import Subject
 from ptrt.runtime.core.errors import BundleError, InputError
-from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.core.tasks import UNENHANCED
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_scan
@@ -32,7 +31,7 @@ from ptrt.training.optimiser import Optimiser
 from ptrt.training.presets import PRESETS
 from ptrt.training.subjects import CANVAS
 
-SEGMENTED = ("whole", "core")  # enhancing tumour is defined by T1ce, which is no input
+SEGMENTED = ("whole", "core")  # enhancing tumour is defined by T1c, which is no input
 LEVELS = Levels((32, 64, 96, 128), down=(1, 1, 2, 2), up=(1, 1, 1))
 CONTEXT, CONTEXT_MM = 3, 2.0
 BATCH = {"cuda": 32, "cpu": 4}
@@ -44,7 +43,7 @@ class Segmenter(nn.Module):
     def __init__(self, levels: Levels) -> None:
         super().__init__()
         self.levels = levels
-        self.body = PlainUNet(FOLDED * CONTEXT * len(CONTRASTS), levels, tasks=1)
+        self.body = PlainUNet(Layer(FOLDED * CONTEXT * len(UNENHANCED), levels.widths[0], 1), levels, tasks=1)
         self.head = Layer(levels.widths[0], FOLDED * len(SEGMENTED), 1, kernel=1, relu=False, gain=0.2)
         nn.init.constant_(self.head.task_bias, -3)  # tumour is rare
 
@@ -65,7 +64,7 @@ def standardised(scan: Scan) -> np.ndarray:
 
 def read_subject(subject: Subject) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Images [z, contrast, y, x], tissues [z, y, x], and the spacing of z, y and x."""
-    *scans, labels = (read_scan(subject.scans[kind]) for kind in (*CONTRASTS, LABELS))
+    *scans, labels = (read_scan(subject.scans[kind]) for kind in (*UNENHANCED, LABELS))
     for scan in scans:
         if not same_grid(scan, labels):
             raise InputError(f"{scan.name}: not on the grid of {labels.name}; register them first")
@@ -113,11 +112,11 @@ class LabelledSlices:
         for axis in (-1, -2):
             flipped = torch.rand(size, 1, 1, 1, 1, device=device) < 0.5
             stacks, regions = (torch.where(flipped, part.flip(axis), part) for part in (stacks, regions))
-        gain, offset, noise = torch.randn(3, size, 1, len(CONTRASTS), 1, 1, device=device)
+        gain, offset, noise = torch.randn(3, size, 1, len(UNENHANCED), 1, 1, device=device)
         jittered = 1 + (stacks - 1) * (0.15 * gain).exp() + 0.03 * offset + 0.015 * noise * torch.randn_like(stacks)
         # A draw past the last contrast leaves none out.
-        left_out = (torch.rand(size, 1, device=device) * len(CONTRASTS) / LEAVE_OUT_CHANCE).long()
-        kept = left_out != torch.arange(len(CONTRASTS), device=device)
+        left_out = (torch.rand(size, 1, device=device) * len(UNENHANCED) / LEAVE_OUT_CHANCE).long()
+        kept = left_out != torch.arange(len(UNENHANCED), device=device)
         return jittered.clamp(min=0.01) * (stacks > 0) * kept[:, None, :, None, None], regions[:, 0]
 
 
@@ -134,7 +133,7 @@ def train_segmenter(
     """The moving average of its weights, and how it was trained."""
     torch.manual_seed(seed)
     slices, budget, batch = LabelledSlices(subjects, device), Budget(steps), BATCH[device.type]
-    optimiser = Optimiser(Segmenter(levels).to(device), PRESETS["small"])
+    optimiser = Optimiser(Segmenter(levels).to(device), PRESETS["small"].with_architecture(task_kernels=False))
 
     def step() -> Tensor:
         stacks, regions = slices.draw(batch)
@@ -163,7 +162,7 @@ def load_segmenter(path: Path) -> tuple[Segmenter, dict[str, Any]]:
     try:
         weights, facts = checkpoint.unpack(str(path))
         model = Segmenter(Levels(**{name: tuple(values) for name, values in facts["segmenter"].items()}))
-    except (ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError) as error:
         raise BundleError(f"{path}: not a segmenter ({error}); make one with the `train` command") from error
     model.load_state_dict(weights)
     return model.requires_grad_(False), facts["training"]

@@ -11,9 +11,11 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench_cudagraph
 
+from ptrt.benchmarks import command
 from ptrt.model.layers import Condition, Layer
 from ptrt.runtime.backends.cuda.triton_conv import FusedLayer, Tiling, choose_tiling
 from ptrt.runtime.core.threads import granted_threads
+from ptrt.training.loop import choose_device
 
 Shape = tuple[int, int, str, int]  # inputs, outputs, kind, and how many times the slice has been halved
 SHAPES: list[Shape] = [
@@ -62,7 +64,9 @@ def compile_all(shape: Shape) -> None:
         microseconds(shape, tiling, compile_only=True)
 
 
-def main() -> None:
+def tune() -> None:
+    """Print the five fastest tilings of each layer shape, and cuDNN's time. Needs a GPU."""
+    choose_device("cuda")
     with ProcessPoolExecutor(min(len(SHAPES), granted_threads()), get_context("spawn")) as compilers:
         list(compilers.map(compile_all, SHAPES))
     for shape in SHAPES:
@@ -72,4 +76,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command.run(tune)

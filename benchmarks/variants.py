@@ -2,8 +2,9 @@
 
 import copy
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from ptrt.benchmarks.baselines import Regressor, adversarial_update, pix2pix_ada
 from ptrt.evaluation.metrics import FRAME
 from ptrt.model.architecture import Architecture
 from ptrt.model.prob_bbdm import ProbBBDM
-from ptrt.training.batches import Batch, Sampler
+from ptrt.runtime.core.tasks import PAPER_TASKS
+from ptrt.training.batches import Part, Sampler
 from ptrt.training.budget import Budget, spend
 from ptrt.training.objectives import bridge_loss, rollout_loss
 from ptrt.training.optimiser import Optimiser
@@ -34,7 +36,7 @@ def bridge_network(architecture: Architecture) -> nn.Module:
 class Variant:
     recipe: Recipe
     network: Callable[[Architecture], nn.Module] = bridge_network
-    loss: Callable[[Any, Batch, Recipe], Tensor] | None = rollout_loss
+    loss: Callable[[Any, Part, Recipe], Tensor] | None = rollout_loss
     """None trains against a discriminator."""
     optimiser: Callable[[nn.Module, Recipe], Optimiser] = Optimiser
     sampled: bool = False
@@ -43,6 +45,8 @@ class Variant:
 
 def variants_of(full: Recipe) -> dict[str, Variant]:
     """In the order they run: a run that is cut short keeps the most telling ones."""
+    # Kernels of their own serve tasks with several sources, and the baselines would lack them.
+    full = full.with_architecture(tasks=tuple(task.key for task in PAPER_TASKS), task_kernels=False)
     # Plain BBDM's denoiser takes over the encoder's U-Net, which holds nearly all of the full model's weights.
     plain = full.with_architecture(encoder=None, denoiser=full.architecture.encoder, variance=1.0)
     return {
@@ -65,12 +69,12 @@ def train_variant(variant: Variant, pool: Pool, steps: int, batch: int, seed: in
     size = {"parameters": sum(map(torch.numel, model.parameters())), "gflop": _gflop(model, recipe.architecture)}
     optimiser = variant.optimiser(model.to(sampler.device), recipe)
 
-    def descend(drawn: Batch) -> Tensor:
+    def descend(parts: Sequence[Part]) -> Tensor:
         assert loss is not None
-        return optimiser.step(lambda: loss(model, drawn, recipe))
+        return optimiser.step(*(partial(loss, model, part, recipe) for part in parts))
 
     update = descend if loss else adversarial_update(optimiser)
-    for _ in spend(budget, optimiser, lambda: update(sampler.draw(batch))):
+    for _ in spend(budget, optimiser, lambda: update([draw() for draw in sampler.parts(batch)])):
         pool.refresh(budget.steps)
     return optimiser.average, {**size, "seconds": round(budget.seconds, 1), "skipped": int(optimiser.skipped)}
 

@@ -106,7 +106,7 @@ class Worker:
 
     def _stage_milliseconds(self) -> dict[str, float]:
         """Each stage alone, waiting after each. A real run overlaps them, so they can add up to more."""
-        backend, slices, out = self.backend, self.work.slices, np.zeros_like(self.answer)
+        backend, slices, out = self.backend, self.work.slices, np.zeros_like(self.answer)[None]
         wait: Callable[[], None]
         if isinstance(backend, ReplayBackend):
             lane, graph = backend.lanes[0], backend.graph(self.work.task)

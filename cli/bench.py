@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from ptrt.cli import options
 from ptrt.cli.options import value_of
+from ptrt.cli.synth import contrast_and_path
 from ptrt.cli.train import Device, Preset
 from ptrt.runtime.core.errors import BackendUnavailable, InputError, require
 from ptrt.runtime.core.files import check_output, write_bytes, write_json
@@ -21,7 +22,12 @@ def bench(
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The chart goes beside it. [default: ptrt-bench-TIME.json]")
     ] = None,
+    others: Annotated[
+        list[str] | None,
+        Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast, on SCAN's grid. Repeatable."),
+    ] = None,
     source: options.Source = None,
+    target: options.Target = None,
     device: Annotated[Device | None, Option(help="[default: the GPU if there is one]")] = None,
     rounds: Annotated[int, Option(min=1, help="Turns that each row is timed for.")] = 7,
     only: Annotated[list[str] | None, Option(metavar="ROW", help="Run this row, besides ptrt and torch-eager.")] = None,
@@ -39,8 +45,10 @@ def bench(
         require(module, "bench", "the benchmark")
     json = json or Path(time.strftime("ptrt-bench-%Y%m%d-%H%M%S.json"))
     chart = json.with_name(json.name.removesuffix(".json") + ".png")
+    inputs = latency.Inputs.read(scan, [contrast_and_path(other) for other in others or ()], value_of(source))
+    read = [file for given in (inputs.given, *(other for _, other in inputs.others)) for file in given.files]
     for path in (json, chart):
-        check_output(path, overwrite=overwrite, inputs=[scan] if scan else [])
+        check_output(path, overwrite=overwrite, inputs=read)
     if value_of(device) == "cuda" and (problem := gpu_problem()):
         raise BackendUnavailable(f"no usable GPU: {problem}; pass --device cpu")
     if model and random_weights:
@@ -54,7 +62,7 @@ def bench(
 
             options.note(f"exporting the {random_weights.value} preset with random weights")
             model = random_bundle(PRESETS[random_weights.value], Path(scratch), threads)
-        task, volume = latency.paper_slices(scan, model, value_of(source), threads)
+        task, volume = latency.paper_slices(inputs, model, value_of(target), threads)
         if slices:
             first = max(0, (len(volume.mask) - slices) // 2)
             volume = volume.select(slice(first, first + slices))
@@ -71,7 +79,7 @@ def bench(
         )
         if not slices:
             results["array_to_array_ms"] = latency.array_to_array(
-                scan, model, task, threads=threads, on_gpu=on_gpu, engines=engines, rounds=rounds
+                inputs, model, task.target, threads=threads, on_gpu=on_gpu, engines=engines, rounds=rounds
             )
     results |= {"random_weights": bool(random_weights), **presentation.environment(on_gpu)}
     print(presentation.table(results))

@@ -19,7 +19,8 @@ def error_ranking(synthetic: np.ndarray, deviation: np.ndarray, real: np.ndarray
     brain = real.T[box] != 0
     made, truth = (volume.T[box][brain].astype(float) for volume in (synthetic, real))
     error = _centred_ranks(np.abs(made * fitted_gain(made, truth) - truth))
-    squared_gradient = sum(np.square(slope[brain]) for slope in np.gradient(source.T[box].astype(np.float32)))
+    shown = source.T[box].astype(np.float32)
+    slopes = [np.asarray(np.gradient(shown, axis=axis))[brain] for axis in range(3)]
 
     def spearman(guess: np.ndarray) -> float:
         ranks = _centred_ranks(guess)
@@ -28,7 +29,7 @@ def error_ranking(synthetic: np.ndarray, deviation: np.ndarray, real: np.ndarray
 
     return {
         "sd_spearman": spearman(deviation.T[box][brain]),
-        "gradient_spearman": spearman(np.asarray(squared_gradient)),
+        "gradient_spearman": spearman(np.square(slopes).sum(axis=0)),
     }
 
 

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 from scipy import stats  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from ptrt.benchmarks import ablations, downstream, held_out, segmenter  # noqa: E402
+from ptrt.benchmarks import ablations, command, downstream, held_out, segmenter  # noqa: E402
 from ptrt.benchmarks.baselines import adversarial_update  # noqa: E402
 from ptrt.benchmarks.paired_results import paired_tests  # noqa: E402
 from ptrt.benchmarks.variants import variants_of  # noqa: E402
@@ -18,13 +18,14 @@ from ptrt.evaluation.uncertainty import error_ranking  # noqa: E402
 from ptrt.model.architecture import Levels  # noqa: E402
 from ptrt.runtime.catalogue.subjects import find_subjects  # noqa: E402
 from ptrt.runtime.core.errors import InputError  # noqa: E402
-from ptrt.runtime.formats.names import PAPER_TASKS  # noqa: E402
-from ptrt.training.batches import Batch  # noqa: E402
+from ptrt.runtime.core.tasks import PAPER_TASKS  # noqa: E402
+from ptrt.training.batches import Batch, Part  # noqa: E402
+from ptrt.training.dice import Dice  # noqa: E402
 from ptrt.training.presets import PRESETS  # noqa: E402
 
 CPU = torch.device("cpu")
 GEOMETRY = {"shape": (120, 148, 12), "spacing": (1, 1, 9)}
-NARROW = replace(PRESETS["small"], patch=48, cpu_batch=2).with_architecture(
+NARROW = replace(PRESETS["small"], patch=48, cpu_batch=3).with_architecture(
     encoder=Levels((8, 16), down=(0, 1), up=(0,)), denoiser=Levels((4,), down=(0,), up=()), guide_width=4
 )
 
@@ -64,7 +65,8 @@ def test_steps_cost_arithmetic_and_no_weights(ablated):
 
 
 def test_saved_results_print_the_same_tables(ablated, data, capsys):
-    assert ablations.main(["--table", str(data / "out" / "ablations.json")]) == 3
+    with pytest.raises(SystemExit, match="3"):
+        ablations.main(["--table", str(data / "out" / "ablations.json")])
     assert capsys.readouterr().out == (data / "out" / "ablations.md").read_text(encoding="utf-8")
 
 
@@ -97,7 +99,7 @@ def test_a_model_that_copies_its_source_scores_as_the_source(data):
 
     case = held_out.load_cases(find_subjects(data / "val")[0], NARROW.architecture)[0]
     maps = held_out.predict(Copy(1, 1), NARROW.architecture, case)
-    np.testing.assert_array_equal(maps[0], case.prepared.slices.stacks[:, 2])
+    np.testing.assert_array_equal(maps[0], case.slices.centres())
     assert held_out.score(replace(case, real=case.source), maps)["mid_ssim"] > held_out.score(case, maps)["mid_ssim"]
 
 
@@ -113,10 +115,11 @@ def test_pix2pix_updates_its_generator_with_no_host_round_trip():
     variant = variants_of(NARROW)["pix2pix"]
     generator = variant.optimiser(variant.network(NARROW.architecture), NARROW)
     before, update = generator.model.head.weight.clone(), adversarial_update(generator)
-    stack, task = torch.rand(2, 5, 48, 48), torch.tensor([0, 2])
-    batch = Batch(stack, stack[:, :1], stack[:, :1] > 0, torch.ones(2, 1, 1, 1), task, task)
+    stack, task = torch.rand(2, 5, 48, 48), torch.tensor(2)
+    target, peak = stack[:, :1], torch.ones(2, 1, 1, 1)
+    part = Part(Batch(stack, target, target > 0, peak, 0 * target, peak < 0, task, task), Dice(2, CPU))
     with Replayable():
-        update(batch)
+        update([part, part])
     assert (generator.model.head.weight - before).abs().max().item() == pytest.approx(2e-4, rel=0.01)
 
 
@@ -163,12 +166,12 @@ def test_the_segmenter_trains_without_one_contrast_at_most(data):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
 def test_a_perfect_synthesis_segments_as_the_real_scan_does(data, tmp_path, capsys):
     subjects, weights = downstream.labelled_subjects(data / "train"), tmp_path / "segmenter.safetensors"
-    trained = segmenter.train_segmenter(subjects, 200, CPU, levels=Levels((16,), down=(1,), up=()))
+    trained = segmenter.train_segmenter(subjects, 120, CPU, levels=Levels((16,), down=(1,), up=()))
     weights.write_bytes(segmenter.pack_segmenter(*trained))
 
     def synthesise(path, task):
         """Perfect, but for a FLAIR that shows another subject's lesion."""
-        assert path.name == f"s2_{task.source}.nii.gz"
+        assert path.name == f"s2_{task.sources[0]}.nii.gz"
         return phantom(task.target, 0 if task.target == "flair" else 2, **GEOMETRY)
 
     results = downstream.score_downstream(data, weights, synthesise, "cpu")
@@ -178,7 +181,8 @@ def test_a_perfect_synthesis_segments_as_the_real_scan_does(data, tmp_path, caps
     assert scores["FLAIR from T2"]["whole_dice"] < scores["all real"]["whole_dice"]
     assert scores["no FLAIR"] != scores["all real"]
     (tmp_path / "saved.json").write_text(json.dumps(results))
-    downstream.main(["table", str(tmp_path / "saved.json")])
+    with pytest.raises(SystemExit, match="0"):
+        downstream.main(["table", str(tmp_path / "saved.json")])
     assert "| no FLAIR |" in capsys.readouterr().out
 
 
@@ -188,4 +192,16 @@ def test_bad_input_is_refused(tmp_path, capsys):
         with pytest.raises(SystemExit, match="2"):
             main([*arguments, str(tmp_path), "--out", str(tmp_path / "out")])
         assert "needs" in capsys.readouterr().err
+    for arguments, message in (
+        (["--table", str(tmp_path / "absent.json")], "not this benchmark's results"),
+        ([str(tmp_path), "--variants", "full", "other", "--out", str(tmp_path / "out")], "no variant other"),
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            ablations.main(arguments)
+        assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_list_option_takes_the_words_up_to_the_next_option():
+    words = command.repeated_options(["a", "--list", "b", "c", "--one", "d", "e", "--list", "f"], ["--list"])
+    assert " ".join(words) == "a --list b --list c --one d e --list f"

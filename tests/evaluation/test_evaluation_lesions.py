@@ -94,7 +94,7 @@ def test_cortex_is_no_invention_even_where_the_real_scan_hardly_shows_it():
     made = brain()
     parts = ndimage.label(made > 800)[0]
     cortex = parts == np.bincount(parts[parts > 0]).argmax()
-    assert counts(made, np.where(cortex, 720, made))[2] == 0
+    assert counts(made, np.where(cortex, 720, made), brain("seg"))[2] == 0
 
 
 def test_the_largest_bright_region_is_in_millilitres():
