@@ -51,7 +51,7 @@ class TorchCpu(Peer):
         import torch
 
         torch.set_num_threads(settings.threads)
-        model, index = model.to(memory_format=torch.channels_last), torch.tensor(bundle.network.tasks.index(task))
+        model, index = _channels_last(model), torch.tensor(bundle.network.tasks.index(task))
         if compiled:
             torch._inductor.config.freezing = True
             model = torch.compile(model, dynamic=False)
@@ -62,6 +62,16 @@ class TorchCpu(Peer):
                 return model(torch.from_numpy(padded), index)[: len(stack)].numpy()
 
         self.call = call
+
+
+def _channels_last(model: Any) -> Any:
+    """`Module.to` fails on the tables of each task's kernels, which have five axes."""
+    import torch
+
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return model
 
 
 def _padded(stack: np.ndarray, batch: int) -> np.ndarray:
@@ -84,7 +94,7 @@ class TorchGpu(Peer):
         self._torch, self.device = torch, torch.cuda.get_device_name()
         self._dtype = torch.float16 if compiled else torch.float32
         self._amp = settings.precision == FP16 and not compiled
-        model = model.to("cuda", self._dtype, memory_format=torch.channels_last)
+        model = _channels_last(model.to("cuda", self._dtype))
         self._model = torch.compile(model, mode="max-autotune", dynamic=False) if compiled else model
         self._task = torch.tensor(bundle.network.tasks.index(task), device="cuda")
 

@@ -16,20 +16,25 @@ for module in ("torch", "openvino", "matplotlib"):
         pytest.skip(f"no {module}", allow_module_level=True)
 
 
+GEOMETRY = {"shape": (132, 156, 12), "spacing": (1, 1, 9)}
+
+
 @pytest.fixture(scope="module")
 def exam():
-    return Inputs.read(phantom("t1", shape=(132, 156, 12), spacing=(1, 1, 9)), [], "t1")
+    return Inputs.read(phantom("flair", **GEOMETRY), [("t1", phantom("t1", **GEOMETRY))], "flair")
 
 
 def test_each_row_is_timed_and_gives_the_right_image(ptrt, tmp_path):
-    nib.save(phantom("t1"), tmp_path / "in.nii")
+    for name, contrast in ("in", "t1"), ("other", "t2"), ("flair", "flair"):
+        nib.save(phantom(contrast, **GEOMETRY), tmp_path / f"{name}.nii")
+    task = ("--from", "t1", "--with", "t2=other.nii", "--with", "flair.nii", "--to", "t1c")
     rows = ("--only", "openvino-int8", "--rounds", 1, "--slices", 1, "--threads", 1, "--device", "cpu")
-    printed = ptrt("bench", "in.nii", "--from", "t1", "--json", "b.json", *rows, cwd=tmp_path).stdout
+    printed = ptrt("bench", "in.nii", *task, "--json", "b.json", *rows, cwd=tmp_path).stdout
     results = json.loads((tmp_path / "b.json").read_text())
     named = {row["name"]: row for row in results["rows"]}
     peers = {"torch-eager", "openvino-int8"}
     assert named.keys() >= {"ptrt", "openvino-int8-cropped", *peers}
-    assert results["slices"] == [1, 192, 192]
+    assert (results["task"], results["slices"]) == ("t1+t2+flair-t1c", [1, 192, 192])
     assert all(row["agreement_db"] > 25 and row["median_ms"] > 0 for row in named.values())
     fastest = min(named[name]["median_ms"] for name in peers) / named["ptrt"]["median_ms"]
     assert results["speedups"]["fastest_peer"]["ratio"] == pytest.approx(fastest, abs=0.01)
@@ -40,7 +45,7 @@ def test_each_row_is_timed_and_gives_the_right_image(ptrt, tmp_path):
 def test_the_timed_slices_are_the_runtimes_with_blank_margins(synthesizer, exam):
     task, slices = paper_slices(exam, None, None, 1)
     own = exam.prepare(synthesizer).passes(task)[0].slices
-    assert slices.mask.shape == (12, 192, 192)
+    assert (task.key, slices.mask.shape) == ("t1+flair-t2", (12, 192, 192))
     for source in range(len(task.sources)):
         timed, real = (part.stacks[:, source, part.context // 2][part.mask] for part in (slices, own))
         np.testing.assert_array_equal(timed, real)

@@ -25,12 +25,13 @@ def data(tmp_path_factory):
 
 
 def test_the_scores_are_those_of_synth_and_then_eval(data, synthesizer, tmp_path):
-    task = Task(("t1",), "flair")
+    task = Task(("t2", "t1"), "flair")
     scans = {contrast: data / f"patient/patient_{contrast}.nii.gz" for contrast in task.sources}
     synthesizer.run(scans.pop("t1"), others=scans, source="t1", target="flair").save(tmp_path / "patient_flair.nii")
     (case,) = evaluate_folders(data, [tmp_path]).cases
-    found = quality.measure(synthesizer, data, [task])["tasks"][task.key]
+    found = quality.measure(synthesizer, data, [Task.from_key("t1+t2-flair")])["tasks"][task.key]
     assert {name: found["scores"][name][0] for name in case.scores} == pytest.approx(case.scores, abs=1e-3)
+    assert found["summary"]["sd_spearman"] > 0
 
 
 def test_a_subject_with_no_flair_gives_only_its_bright_region(data, tmp_path, capsys):
