@@ -1,56 +1,107 @@
-"""What a file's name says about its contrast."""
+"""A file's name: its suffix, its BIDS entities, and what it says about the scan."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ptrt.runtime.core.tasks import ENHANCED
+from ptrt.runtime.formats.words import COMPLEX, PHASE, Words, read_words
 
 LABELS = "seg"
 
-SCAN_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh")
-
-_LAST_WORD = re.compile(r"(?P<subject>.*?)[-_. ]*(?<![a-z0-9])(?P<word>[a-z0-9]+)", re.IGNORECASE)
-_KINDS = {
-    **dict.fromkeys(("t1", "t1w", "t1n"), "t1"),
-    **dict.fromkeys(("t2", "t2w"), "t2"),
-    **dict.fromkeys(("flair", "t2f", "t2flair"), "flair"),
-    **dict.fromkeys(("seg", "dseg"), LABELS),
-}
-# T1ce, t1c, T1Gd, T1w+C, t1_mprage_post and BIDS's ce-<agent> entity; but sub-c_T1w and ses-post_T1w are plain.
-_ENHANCED = re.compile(
-    r"(?<![a-z0-9])(?:t1w?[-_. +]*(?:ce?|km|gd|gado?|post(?:contrast|gad)?|contrast)|ce[-_]?t1w?|ct1"
-    r"|t1w?[-_. ].*(?<![a-z0-9])(?:ce|gd|gado?|post(?:contrast|gad)?)"
-    r"|(?:gd|gado?|acq-post|post[-_]?(?:contrast|gad))[-_. ]t1w?|ce-(?!no|pre|false)[a-z0-9]+_.*t1w)(?![a-z0-9])",
-    re.IGNORECASE,
+SCAN_SUFFIXES = (
+    *(".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh"),
+    *(".nrrd", ".nhdr", ".mha", ".mhd"),
 )
+UNREAD_FORMATS = {
+    **dict.fromkeys((".mnc", ".mnc.gz", ".mnc2"), "MINC"),
+    **dict.fromkeys(("+orig.head", "+acpc.head", "+tlrc.head", ".head"), "AFNI"),
+    **dict.fromkeys((".mif", ".mif.gz", ".mih"), "MRtrix"),
+    **dict.fromkeys((".nii.bz2", ".nii.zst", ".nii.xz", ".nii.zip"), "NIfTI with that compression"),
+    **dict.fromkeys((".gipl", ".gipl.gz"), "GIPL"),
+    ".par": "PAR/REC",
+    ".vmr": "BrainVoyager",
+}
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+
+BIDS_NAME = re.compile(r"sub-[a-zA-Z0-9+]+(?:_[a-z]+-[a-zA-Z0-9+]+)*_[a-zA-Z0-9]+")
+_LAST_WORD = re.compile(r"(?<![a-z0-9])[a-z0-9]+$", re.IGNORECASE)
+_SYNTHETIC = re.compile(r"(?:^|[_. ]|(?<!sub)(?<!ses)-)(?:synth(?:etic|sd)?|fake)(?![a-z0-9])", re.IGNORECASE)
+_PARTS = {"phase": PHASE, "real": COMPLEX, "imag": COMPLEX}
 
 
 class ScanName(NamedTuple):
     subject: str
-    """The name without its contrast word and suffix. Empty for a file called just `t1.nii.gz`."""
+    """The name without its suffix and the words that describe the scan. Empty for a file called `t1.nii.gz`."""
     kind: str | None
-    """A contrast, LABELS, or None where the name does not say."""
+    """A contrast, LABELS, or None where the name gives neither."""
 
 
 def scan_suffix(path: Path) -> str | None:
-    """The file's image suffix, in lower case."""
-    return next((suffix for suffix in SCAN_SUFFIXES if path.name.lower().endswith(suffix)), None)
+    """The suffix of an image file that ptrt reads, in lower case."""
+    return _suffix(path, SCAN_SUFFIXES)
+
+
+def unread_format(path: Path) -> str | None:
+    """The name of the file's format, if it is an image that ptrt cannot read."""
+    return UNREAD_FORMATS.get(_suffix(path, tuple(UNREAD_FORMATS)) or "")
 
 
 def scan_stem(path: Path) -> str:
-    return path.name[: len(path.name) - len(scan_suffix(path) or "")]
+    suffix = _suffix(path, (*SCAN_SUFFIXES, *UNREAD_FORMATS, *DICOM_SUFFIXES))
+    return path.name[: len(path.name) - len(suffix or "")]
 
 
-def says_enhanced(text: str) -> bool:
-    return bool(_ENHANCED.search(text))
+def _suffix(path: Path, suffixes: tuple[str, ...]) -> str | None:
+    name = path.name.lower()
+    return next((suffix for suffix in suffixes if name.endswith(suffix)), None)
+
+
+def entities(stem: str) -> dict[str, str]:
+    """The key-value pairs of a BIDS name, in its order."""
+    return dict(part.split("-", 1) for part in stem.split("_")[:-1] if "-" in part)
+
+
+def last_word(stem: str) -> tuple[str, str]:
+    """What precedes the last word, without the separator, and the word."""
+    match = _LAST_WORD.search(stem)
+    return (stem[: match.start()].rstrip("-_. "), match[0]) if match else (stem, "")
+
+
+def says_synthetic(stem: str) -> bool:
+    return bool(_SYNTHETIC.search(stem))
+
+
+def name_words(stem: str) -> Words:
+    """In a BIDS name only the suffix and a few entities describe the scan: `sub-gad_ses-post_T1w` is a plain T1."""
+    if BIDS_NAME.fullmatch(stem):
+        subject, suffix = last_word(stem)
+        words = replace(read_words(suffix), before=subject, after=())
+    else:
+        words = read_words(stem)
+    named = entities(stem)
+    if "ce" in named:
+        words = replace(words, enhanced=not named["ce"].lower().startswith(("no", "pre", "false", "without")))
+    for key in ("acq", "rec"):
+        if key in named and words.enhanced is None:
+            value = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", named[key])
+            words = replace(words, enhanced=read_words(value, has_subject=False).enhanced)
+    return replace(words, other=words.other or _PARTS.get(named.get("part", "")))
+
+
+def with_agent(contrast: str | None, enhanced: bool | None) -> str | None:
+    """An agent makes a T1 a T1c. It leaves a T2 or FLAIR what it is."""
+    return ENHANCED if contrast == "t1" and enhanced else contrast
 
 
 def parse_name(path: Path) -> ScanName:
-    """Read a BraTS (2018 to 2023) or BIDS name, where the contrast is the last word."""
+    """By the name alone. `declarations.declared` also asks the folder, the sidecars and DICOM's tags."""
     stem = scan_stem(path)
-    match = _LAST_WORD.fullmatch(stem)
-    kind = _KINDS.get(match["word"].lower()) if match else None
-    if kind in (None, "t1") and says_enhanced(stem):
-        kind = ENHANCED
-    return ScanName(match["subject"] if match and kind else stem, kind)
+    subject, word = last_word(stem)
+    if word.lower() in (LABELS, "dseg"):
+        return ScanName(subject, LABELS)
+    words = name_words(stem)
+    if not words.contrast or words.other or words.labels:
+        return ScanName(stem, None)
+    return ScanName("_".join(filter(None, (words.before, *words.after))), with_agent(words.contrast, words.enhanced))

@@ -1,15 +1,16 @@
 """Whatever a caller gives as input: a file, a DICOM series or a loaded image, with an optional mask."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nibabel.spatialimages import SpatialImage
 
-from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED
-from ptrt.runtime.formats.names import parse_name, says_enhanced
-from ptrt.runtime.formats.volumes import ScanLike, member_files, read_scan
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.declarations import declared
+from ptrt.runtime.formats.dicom.detection import is_dicom
+from ptrt.runtime.formats.volumes import ScanLike, as_path, is_synthetic, member_files, read_scan
 from ptrt.runtime.imaging.scan import Scan
 
 
@@ -18,31 +19,35 @@ class Source:
     scan: Scan
     mask: Scan | None
     named: str | None
-    """The contrast that its file name gives."""
+    """The contrast that it declares."""
     series: Any
     """The DICOM series, if it is one."""
     files: tuple[Path, ...]
     """All that was read, which no output may replace."""
     enhanced: bool = False
     """Whether it declares a contrast agent, which makes a T1 a T1c."""
+    synthetic: bool = False
 
 
-def read_source(given: ScanLike, mask: ScanLike | None = None) -> Source:
-    series, kind = None, None
-    path = given.get_filename() if isinstance(given, SpatialImage) else given
-    if not isinstance(given, SpatialImage) and (os.path.isdir(given) or Path(given).suffix.lower() == ".dcm"):  # noqa: PTH112
+def read_source(given: ScanLike, mask: ScanLike | None = None, *, slices: Sequence[Path] = ()) -> Source:
+    """`slices` picks one DICOM series' files from a folder that holds several."""
+    series = None
+    if isinstance(given, SpatialImage):
+        path = Path(name) if (name := given.get_filename()) else None
+    elif is_dicom(path := as_path(given, "the scan")):
         from ptrt.runtime.formats.dicom.reading import read_series
 
-        series = read_series(Path(given))
-        labels = (Path(given).name, *(series.header.get(tag) or "" for tag in ("SeriesDescription", "ProtocolName")))
-        kind = ENHANCED if any(says_enhanced(str(label)) for label in labels) else None
-    elif path:
-        kind = parse_name(Path(path)).kind
+        series = read_series(path, slices)
     scan = read_scan(series.image if series else given, str(path or "the image"))
+    said = declared(path, series.tags if series else None)
+    if said.other:
+        remedy = "rename it if that is wrong, else give" if said.other.endswith(("name", "folder")) else "give"
+        raise InputError(f"{scan.name}: is {said.other}; {remedy} a T1, T1c, T2 or FLAIR magnitude image")
     mask_scan = None if mask is None else read_scan(mask, "the mask")
-    files = [
+    files = (
         *(series.files if series else member_files(scan.image)),
         *(member_files(mask_scan.image) if mask_scan else ()),
-    ]
-    enhanced = kind == ENHANCED or bool(series and series.contrast_enhanced)
-    return Source(scan, mask_scan, kind if kind in CONTRASTS else None, series, tuple(files), enhanced)
+    )
+    return Source(
+        scan, mask_scan, said.contrast, series, files, said.enhanced, said.synthetic or is_synthetic(scan.image)
+    )

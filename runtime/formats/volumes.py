@@ -2,8 +2,6 @@
 
 import math
 import os
-import threading
-import warnings
 import zlib
 from os import PathLike
 from pathlib import Path
@@ -11,54 +9,68 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
-from isal import igzip, isal_zlib
-from nibabel.arrayproxy import ArrayProxy
-from nibabel.filebasedimages import ImageFileError
+from isal import isal_zlib
 from nibabel.freesurfer.mghformat import MGHError
 from nibabel.spatialimages import HeaderDataError, SpatialImage
 
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.formats.names import SCAN_SUFFIXES, scan_suffix
+from ptrt.runtime.formats.dicom.detection import is_dicom
+from ptrt.runtime.formats.names import SCAN_SUFFIXES, scan_suffix, unread_format
+from ptrt.runtime.formats.nifti_reading import (
+    is_on_disk,
+    mgh_is_oriented,
+    open_mgh,
+    open_nifti,
+    read_voxels,
+    unoriented,
+)
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
 ScanLike = str | PathLike[str] | SpatialImage
 
 MAX_VOXELS = 2**28  # a 512 x 512 x 1024 scan
 MAX_SIDE = 2048
-MAX_PADDING_BYTES = 512
-MAX_MGH_FOOTER_BYTES = 2**24
 MAX_SHEAR_DEGREES = 10
-QUATERNION_TOLERANCE = np.float32(1e-3)
 SYNTHETIC_MARK = b"ptrt synthetic"
 
-_NIBABEL_SETTINGS = threading.Lock()
 _MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}  # NIFTI_UNITS_METER and NIFTI_UNITS_MICRON
 _DAMAGE: Any = (
-    OSError,
-    EOFError,
-    ValueError,
-    OverflowError,
-    zlib.error,
-    isal_zlib.error,
-    HeaderDataError,
-    MGHError,
-    KeyError,
-    TypeError,
+    *(OSError, EOFError, ValueError, OverflowError, KeyError, IndexError, TypeError),
+    *(zlib.error, isal_zlib.error, HeaderDataError, MGHError),
 )
 
 
 def read_scan(source: ScanLike, name: str = "the image") -> Scan:
-    """Read a file or take a loaded image. Whatever is not one 3D volume with an orientation is refused."""
-    if not isinstance(source, SpatialImage):
-        name = str(source)
-    image = source if isinstance(source, SpatialImage) else open_image(Path(source))
-    shape = _volume_shape(image, name)
-    affine, notes = _affine_in_millimetres(image, name)
+    """Read a file or a DICOM series, or take a loaded image. Whatever is not one oriented 3D volume is refused."""
+    if isinstance(source, SpatialImage):
+        image = source
+    elif is_dicom(path := as_path(source, name)):
+        from ptrt.runtime.formats.dicom.reading import read_series
+
+        image, name = read_series(path).image, str(path)
+    else:
+        image, name = open_image(path), str(path)
+    grid = grid_of(image, name)
     try:
-        voxels = _read_voxels(image) if _is_on_disk(image) else np.asanyarray(image.dataobj)
+        voxels = read_voxels(image) if is_on_disk(image) else np.asanyarray(image.dataobj)
     except _DAMAGE as error:
         raise _damaged(name, error) from error
-    return Scan(name, voxels.reshape(shape, order="A"), affine, image, notes)
+    return Scan(name, voxels.reshape(grid.voxels.shape, order="A"), grid.affine, image, grid.notes)
+
+
+def as_path(source: object, name: str) -> Path:
+    if isinstance(source, str | PathLike):
+        return Path(os.fsdecode(source))
+    remedy = "an array has no orientation, so wrap it as nibabel.Nifti1Image(array, affine)"
+    remedy = remedy if hasattr(source, "shape") else "give a path or a nibabel image"
+    raise InputError(f"{name}: is of type {type(source).__name__}, which ptrt does not read; {remedy}")
+
+
+def grid_of(image: SpatialImage, name: str) -> Scan:
+    """The scan's geometry, from its header alone. Its voxels are all zero."""
+    shape = _volume_shape(image, name)
+    affine, notes = _affine_in_millimetres(image, name)
+    return Scan(name, np.broadcast_to(np.uint8(0), shape), affine, image, notes)
 
 
 def read_real_scans(paths: list[Path]) -> list[Scan]:
@@ -76,52 +88,26 @@ def open_image(path: Path) -> SpatialImage:
     """Read the header only."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         raise InputError(f"{path}: no such file; check the path")
-    if not path.is_file() or scan_suffix(path) is None:
-        raise InputError(f"{path}: not a scan that ptrt reads; give a file ending in {', '.join(SCAN_SUFFIXES)}")
+    if kind := unread_format(path):
+        raise InputError(f"{path}: ptrt does not read {kind}; convert it to .nii.gz")
+    if not path.is_file() or (suffix := scan_suffix(path)) is None:
+        raise InputError(f"{path}: not a scan that ptrt reads; give DICOM or one of {', '.join(SCAN_SUFFIXES)}")
     if path.stat().st_size == 0:
         raise InputError(f"{path}: the file is empty; copy or convert it again")
     try:
-        image = _load_leniently(path)
-    except ImageFileError as error:
-        raise InputError(
-            f"{path}: not a readable {scan_suffix(path)} file ({error}); "
-            "if its name does not match its compression, rename it, else copy it again"
-        ) from error
+        if suffix in (".nrrd", ".nhdr", ".mha", ".mhd"):
+            from ptrt.runtime.formats.itk_reading import open_metaimage, open_nrrd
+
+            return open_metaimage(path) if suffix.startswith(".m") else open_nrrd(path)
+        return open_mgh(path) if suffix in (".mgz", ".mgh") else open_nifti(path)
     except _DAMAGE as error:
         raise _damaged(str(path), error) from error
-    if not isinstance(image, SpatialImage):
-        raise InputError(f"{path}: holds {type(image).__name__} data, not a volume; give a 3D scan")
-    for member in member_files(image):
-        if not member.exists():
-            raise InputError(f"{path}: its other half, {member.name}, is missing; put the two files together")
-    return image
-
-
-def _load_leniently(path: Path) -> Any:
-    """Quietly, and with a quaternion that was rounded past unit length scaled back, as the NIfTI C library does."""
-    headers = (nib.Nifti1Header, nib.Nifti2Header)
-    with _NIBABEL_SETTINGS, warnings.catch_warnings(), nib.imageglobals.LoggingOutputSuppressor():
-        warnings.simplefilter("ignore")
-        strict = [header.quaternion_threshold for header in headers]
-        try:
-            for header in headers:
-                header.quaternion_threshold = QUATERNION_TOLERANCE
-            image: Any = nib.load(path, mmap=False)
-        finally:
-            for header, threshold in zip(headers, strict, strict=True):
-                header.quaternion_threshold = threshold
-    if isinstance(image.header, nib.Nifti1Header):
-        parts = ("quatern_b", "quatern_c", "quatern_d")
-        if (length := math.hypot(*(float(image.header[part]) for part in parts))) > 1 + 1e-7:
-            for part in parts:
-                image.header[part] = image.header[part] / length
-    return image
 
 
 def member_files(image: SpatialImage) -> list[Path]:
     """The one or two files that an image was read from."""
     names = (image.file_map[part].filename for part in ("header", "image") if part in image.file_map)
-    return [Path(name) for name in names if name]
+    return list(dict.fromkeys(Path(name) for name in names if name))
 
 
 def is_synthetic(image: SpatialImage) -> bool:
@@ -129,7 +115,7 @@ def is_synthetic(image: SpatialImage) -> bool:
 
 
 def _damaged(name: str, error: Exception) -> InputError:
-    cause = " ".join(str(error).split())
+    cause = f"{error} is missing or unknown" if type(error) is KeyError else " ".join(str(error).split())[:160]
     return InputError(f"{name}: cannot be read; it may be truncated or corrupt ({cause}); copy or convert it again")
 
 
@@ -150,22 +136,21 @@ def _volume_shape(image: SpatialImage, name: str) -> tuple[int, ...]:
 
 def _affine_in_millimetres(image: SpatialImage, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
     header, notes = image.header, []
-    unoriented = InputError(f"{name}: has no orientation, so left and right are unknown; convert it again from DICOM")
     if image.affine is None:
-        raise unoriented
+        raise unoriented(name)
     affine = np.array(image.affine, dtype=float)
     if isinstance(header, nib.Nifti1Header):
         if not header["sform_code"] and not header["qform_code"]:
-            raise unoriented
+            raise unoriented(name)
         scale = _MILLIMETRES_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0)
         if header["sform_code"] and header["qform_code"] and not _qform_matches(header, affine, 0.01 / scale):
             notes.append("the qform and sform disagree; using the sform")
         affine[:3] *= scale
-    elif isinstance(header, nib.AnalyzeHeader) or (isinstance(image, nib.MGHImage) and not _mgh_is_oriented(image)):
-        raise unoriented
+    elif isinstance(header, nib.AnalyzeHeader) or (isinstance(image, nib.MGHImage) and not mgh_is_oriented(image)):
+        raise unoriented(name)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     if not np.isfinite(affine).all() or not spacing.all():
-        raise unoriented
+        raise unoriented(name)
     axes = affine[:3, :3] / spacing
     if np.abs(axes.T @ axes - np.eye(3)).max() > math.sin(math.radians(MAX_SHEAR_DEGREES)):
         raise InputError(f"{name}: its axes are sheared by over {MAX_SHEAR_DEGREES} degrees; resample it first")
@@ -177,40 +162,3 @@ def _qform_matches(header: nib.Nifti1Header, sform: np.ndarray, tolerance: float
         return np.allclose(header.get_qform(), sform, atol=tolerance)
     except (ValueError, HeaderDataError):
         return False
-
-
-def _is_on_disk(image: Any) -> bool:
-    proxy = image.dataobj
-    return type(proxy) is ArrayProxy and isinstance(proxy.file_like, str) and bool(scan_suffix(Path(proxy.file_like)))
-
-
-def _open_stream(path: str) -> Any:
-    return igzip.open(path) if path.lower().endswith("gz") else Path(path).open("rb")
-
-
-def _mgh_is_oriented(image: Any) -> bool:
-    """nibabel replaces a missing orientation with a default, and sets the flag that would tell."""
-    if not _is_on_disk(image):
-        return True
-    with _open_stream(image.dataobj.file_like) as stream:
-        return any(stream.read(30)[28:])
-
-
-def _read_voxels(image: Any) -> np.ndarray:
-    """Read to the end of the stream, which nibabel does not do, so that gzip checks its CRC."""
-    proxy = image.dataobj
-    is_mgh = isinstance(image, nib.MGHImage)
-    with _open_stream(proxy.file_like) as stream:
-        # In a single file, an offset of 0 means straight after the header.
-        stream.seek(proxy.offset or (image.header.single_vox_offset if isinstance(image, nib.Nifti1Image) else 0))
-        voxels: Any = np.empty(math.prod(proxy.shape), proxy.dtype)
-        if (found := stream.readinto(voxels.view(np.uint8))) != voxels.nbytes:
-            raise EOFError(f"{found:,} of {voxels.nbytes:,} bytes of voxels are there")
-        allowed = MAX_MGH_FOOTER_BYTES if is_mgh else MAX_PADDING_BYTES
-        if len(stream.read(allowed + 1)) > allowed:
-            raise ValueError("there is more data than its header describes")
-    voxels = voxels.reshape(proxy.shape, order="F")
-    if (proxy.slope, proxy.inter) != (1, 0):
-        voxels = voxels * np.float32(proxy.slope)
-        voxels += np.float32(proxy.inter)
-    return voxels

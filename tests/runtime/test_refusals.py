@@ -89,11 +89,12 @@ BAD_FILES = {
     "bomb.nii": (patched(dim=[3, 2000, 2000, 2000, 1, 1, 1, 1]), "over the limit"),
     "short-header.nii": (patched(dim=[3, 132, 156, 10, 1, 1, 1, 1]), "more data"),
     "unoriented.mgh": (MGH[:28] + bytes(2) + MGH[30:], "no orientation"),
-    "T1postcontrast.nii": (PLAIN, "contrast-enhanced"),
-    "sub-01_acq-post_T1w.nii": (PLAIN, "contrast-enhanced"),
-    "case_t1ce.nii": (PLAIN, "contrast-enhanced"),
-    "BraTS-GLI-00000-000-t1c.nii": (PLAIN, "contrast-enhanced"),
-    "sub-01_ce-gad_T1w.nii": (PLAIN, "contrast-enhanced"),
+    "extension.nii.gz": (gzip.compress(patched(vox_offset=2**30)[:348] + b"\1\0\0\0" + bytes(999)), "over the limit"),
+    "sub-01_part-phase_T1w.nii": (PLAIN, "is a phase image, by its name"),
+    "sub-01_T1map.nii": (PLAIN, "is a parameter map"),
+    "case_t1.mnc": (PLAIN, "does not read MINC"),
+    "text.nrrd": (b"not a scan", "NRRD"),
+    "text.mha": (b"not a scan", "ElementDataFile"),
 }
 
 

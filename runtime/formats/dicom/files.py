@@ -2,16 +2,19 @@
 
 import os
 import re
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptrt.runtime.core.errors import InputError, PtrtError, require
+from ptrt.runtime.formats.dicom.detection import starts_as_dicom
+from ptrt.runtime.formats.names import DICOM_SUFFIXES
 
 MAX_FILES = 10_000
-_SUFFIXES = (".dcm", ".dicom", ".ima")
+_WARNING_FILTERS = threading.RLock()  # they are the process's, so two threads would restore each other's
 _SERIES_NAMED = 4
 
 
@@ -29,8 +32,8 @@ def import_pydicom() -> Any:
 def parsing(path: Path) -> Iterator[None]:
     """Blame `path` for whatever pydicom raises. It parses lazily, so any use of a dataset can fail."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # scanners bend the standard in many harmless ways
+        with _WARNING_FILTERS, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="pydicom")  # scanners bend the standard in many harmless ways
             yield
     except (PtrtError, MemoryError):
         raise
@@ -49,10 +52,7 @@ def read_header(path: Path) -> Any | None:
     """The file's dataset with its large values left on disk, or None if it is not DICOM."""
     pydicom = import_pydicom()
     with parsing(path):
-        with path.open("rb") as stream:
-            start = stream.read(132)
-        # Old archives drop the preamble and start at one of the first few tags.
-        if start[128:] != b"DICM" and not re.match(rb"[\x02\x08]\x00[\x00-\x18]\x00", start):
+        if not starts_as_dicom(path):
             return None
         dataset = pydicom.dcmread(path, defer_size=1024, force=True)
         if "TransferSyntaxUID" not in dataset.file_meta:
@@ -62,18 +62,19 @@ def read_header(path: Path) -> Any | None:
         return dataset
 
 
-def find_series(path: Path) -> list[Instance]:
-    """The images in a file or under a folder, which must all belong to one series."""
+def find_series(path: Path, files: Sequence[Path] = ()) -> list[Instance]:
+    """The images in a file, under a folder or among its `files`, which must all belong to one series."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder; check the path")
     images, others = [], []
-    for file in _visible_files(path) if path.is_dir() else [path]:
+    for file in files or (_visible_files(path) if path.is_dir() else [path]):
         dataset = read_header(file) if file.is_file() else None
         if dataset is None:
             others.append(file)
-        elif _is_image(file, dataset):
+        elif is_image(file, dataset):
             images.append(Instance(file, dataset))
-    _check_none_is_lost(images, others)
+    if lost := lost_slices([image.path for image in images], others):
+        raise damaged(lost[0], "it is named like a slice but is not DICOM")
     if not images:
         raise InputError(f"{path}: holds no DICOM images; give the folder of one MR series")
     _check_one_series(path, images)
@@ -93,7 +94,7 @@ def _visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def _is_image(path: Path, dataset: Any) -> bool:
+def is_image(path: Path, dataset: Any) -> bool:
     """Tell images from the DICOMDIR, reports and presentation states that are exported beside them."""
     with parsing(path):
         if "PixelData" in dataset:
@@ -105,16 +106,14 @@ def _is_image(path: Path, dataset: Any) -> bool:
         return False
 
 
-def _check_none_is_lost(images: list[Instance], others: list[Path]) -> None:
+def lost_slices(images: Sequence[Path], others: Sequence[Path]) -> list[Path]:
     """A first or last slice that was copied as an empty file would leave no gap to notice."""
 
     def pattern(path: Path) -> str:
         return re.sub(r"\d+", "0", path.name)
 
-    patterns = {pattern(image.path) for image in images}
-    for file in others:
-        if file.suffix.lower() in _SUFFIXES or pattern(file) in patterns:
-            raise damaged(file, "it is named like a slice but is not DICOM")
+    patterns = set(map(pattern, images))
+    return [file for file in others if file.suffix.lower() in DICOM_SUFFIXES or pattern(file) in patterns]
 
 
 def _check_one_series(path: Path, images: list[Instance]) -> None:

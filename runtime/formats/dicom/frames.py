@@ -1,6 +1,6 @@
 """One record per slice, whether it is a classic file or a frame of an enhanced one."""
 
-import re
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,19 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.dicom.files import Instance, damaged, parsing
+from ptrt.runtime.formats.tags import AGENT_AMOUNTS, AGENT_GIVEN, AGENT_NAMES, KEYWORDS, Tags, agent_was_given
 
-# What operators and anonymisers put in Contrast/Bolus Agent when nothing was given.
-_NO_AGENT = re.compile(
-    r"(?:no|non|none|not|n|n a|na|nil|null|false|off|without|w o|wo|pre|precontrast|noncontrast|unenhanced"
-    r"|native?|plain|ohne|keine?|nein|sans|sin|unknown|anonymi[sz]ed|anonymous|removed)(?: .*)?|[0 ]*(?:ml|cc)?"
-)
+# Where an enhanced file keeps what a classic one has at its top level.
+_ENHANCED_TIMES = {
+    "RepetitionTime": ("MRTimingAndRelatedParametersSequence", "RepetitionTime"),
+    "EchoTime": ("MREchoSequence", "EffectiveEchoTime"),
+    "InversionTime": ("MRModifierSequence", "InversionTimes"),
+}
+_SEQUENCES = {
+    ("EchoPulseSequence", "SPIN"): "SE",
+    ("EchoPulseSequence", "GRADIENT"): "GR",
+    ("EchoPlanarPulseSequence", "YES"): "EP",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,18 +132,37 @@ def _read_frame(instance: Instance, index: int | None, groups: list[Any]) -> Fra
         slope=slope or 1.0,
         intercept=intercept,
         echo_time=optional("MREchoSequence", "EchoTime" if index is None else "EffectiveEchoTime"),
-        contrast_enhanced=_agent_was_given(dataset, items("ContrastBolusUsageSequence")),
+        contrast_enhanced=bool(agent_was_given(_agent_tags(dataset, items("ContrastBolusUsageSequence")))),
     )
 
 
-def _agent_was_given(dataset: Any, usages: list[Any]) -> bool:
-    """The most specific statement wins: the frame's usage, then the agent's name, then its amount."""
-    if answers := {usage.get("ContrastBolusAgentAdministered") for usage in usages} & {"YES", "NO"}:
-        return "YES" in answers
-    texts = [dataset.get("ContrastBolusAgent"), dataset.get("ContrastBolusIngredient")]
-    texts += [code.get("CodeMeaning") for code in dataset.get("ContrastBolusAgentSequence") or []]
-    names = [" ".join(re.findall(r"[^\W_]+", str(text).lower())) for text in texts if text]
-    if any(names):
-        return not all(_NO_AGENT.fullmatch(name) for name in names)
-    amounts = (dataset.get("ContrastBolusVolume"), dataset.get("ContrastBolusTotalDose"))
-    return any(isinstance(amount, float) and amount > 0 for amount in amounts)
+def read_tags(instance: Instance) -> Tags:
+    """What the file says of its acquisition, whether at its top level or in its first frame's groups."""
+    path, dataset = instance
+    with parsing(path):
+        groups = [*(dataset.get("PerFrameFunctionalGroupsSequence") or [])[:1]]
+        groups += dataset.get("SharedFunctionalGroupsSequence") or []
+
+        def items(sequence: str) -> list[Any]:
+            return [item for group in groups for item in group.get(sequence) or []]
+
+        tags = {keyword: dataset.get(keyword) for keyword in (*KEYWORDS, "SyntheticData", "Manufacturer")}
+        for keyword, (sequence, enhanced) in _ENHANCED_TIMES.items():
+            for item in items(sequence):
+                tags[keyword] = tags[keyword] or next(iter(np.atleast_1d(item.get(enhanced) or 0.0).tolist()))
+        tags |= _agent_tags(dataset, items("ContrastBolusUsageSequence"))
+        tags["ScanningSequence"] = tags["ScanningSequence"] or [
+            _SEQUENCES.get((keyword, dataset.get(keyword))) for keyword in dict(_SEQUENCES.keys())
+        ]
+        return {
+            keyword: list(value) if isinstance(value, MutableSequence) else value
+            for keyword, value in tags.items()
+            if value is not None
+        }
+
+
+def _agent_tags(dataset: Any, usages: list[Any]) -> dict[str, Any]:
+    tags = {keyword: dataset.get(keyword) for keyword in (*AGENT_NAMES, *AGENT_AMOUNTS)}
+    codes = [code.get("CodeMeaning") for code in dataset.get("ContrastBolusAgentSequence") or []]
+    tags[AGENT_NAMES[0]] = [tags[AGENT_NAMES[0]], *codes]
+    return {**tags, AGENT_GIVEN: [usage.get(AGENT_GIVEN) for usage in usages]}

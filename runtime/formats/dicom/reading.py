@@ -1,7 +1,7 @@
 """Reading a classic or enhanced DICOM MR series into an image that says nothing about the patient."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError, install_hint
 from ptrt.runtime.formats.dicom.files import Instance, find_series, import_pydicom, parsing
-from ptrt.runtime.formats.dicom.frames import Frame, check_kind, count_frames, read_frames
+from ptrt.runtime.formats.dicom.frames import Frame, check_kind, count_frames, read_frames, read_tags
 from ptrt.runtime.formats.dicom.geometry import stack_frames
+from ptrt.runtime.formats.nifti_reading import oriented_image
+from ptrt.runtime.formats.tags import Tags, says_synthetic
 from ptrt.runtime.formats.volumes import MAX_SIDE, MAX_VOXELS, SYNTHETIC_MARK
-
-MANUFACTURER = "ptrt"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +30,15 @@ class Series:
     """One for each slice of the image."""
     header: Any = field(repr=False)
     """The first file's dataset, from which a derived series takes its patient and study. Never log it."""
+    tags: Tags = field(repr=False)
+    """What that file says of the acquisition."""
 
 
-def read_series(path: Path) -> Series:
-    """Read a series folder or one enhanced file. Whatever is not one regular MR volume is refused."""
-    instances = find_series(path)
-    for instance in instances:
-        check_kind(instance)
-    _check_size(path, instances)
-    frames_of = {instance.path: read_frames(instance) for instance in instances}
-    frames, affine = stack_frames(path, [frame for own in frames_of.values() for frame in own])
+def read_series(path: Path, files: Sequence[Path] = ()) -> Series:
+    """Read a series folder, or just its `files`, or one enhanced file. What is not one regular MR volume is refused."""
+    path = Path(path)
+    instances = find_series(path, files)
+    frames_of, frames, affine = _stacked(path, instances)
 
     place = {frame: at for at, frame in enumerate(frames)}
     slices = np.empty((len(frames), *frames[0].shape), np.float32)
@@ -49,16 +48,25 @@ def read_series(path: Path) -> Series:
                 slices[place[frame]] = pixels * frame.slope + frame.intercept
         del instance.dataset.PixelData
 
-    image = nib.Nifti1Image(slices.T, affine)
-    image.set_qform(affine, "scanner")
-    image.set_sform(affine, "scanner")
-    image.header.set_xyzt_units("mm")
-    first = instances[0]
-    with parsing(first.path):
-        if first.dataset.get("Manufacturer") == MANUFACTURER:
-            image.header["descrip"] = SYNTHETIC_MARK
-    files = tuple(dict.fromkeys(frame.path for frame in frames))
-    return Series(image, files, any(frame.contrast_enhanced for frame in frames), tuple(frames), first.dataset)
+    image, tags = oriented_image(slices.T, affine), read_tags(instances[0])
+    if says_synthetic(tags):
+        image.header["descrip"] = SYNTHETIC_MARK
+    read, enhanced = tuple(dict.fromkeys(frame.path for frame in frames)), any(f.contrast_enhanced for f in frames)
+    return Series(image, read, enhanced, tuple(frames), instances[0].dataset, tags)
+
+
+def open_series(path: Path, files: Sequence[Path] = ()) -> nib.Nifti1Image:
+    """The series' geometry, from its headers alone. Its voxels are all zero."""
+    _, frames, affine = _stacked(path, find_series(path, files))
+    return oriented_image(np.broadcast_to(np.uint8(0), (*frames[0].shape[::-1], len(frames))), affine)
+
+
+def _stacked(path: Path, instances: list[Instance]) -> tuple[dict[Path, list[Frame]], list[Frame], np.ndarray]:
+    for instance in instances:
+        check_kind(instance)
+    _check_size(path, instances)
+    frames_of = {instance.path: read_frames(instance) for instance in instances}
+    return frames_of, *stack_frames(path, [frame for own in frames_of.values() for frame in own])
 
 
 def _check_size(path: Path, instances: list[Instance]) -> None:

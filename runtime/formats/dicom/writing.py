@@ -17,8 +17,9 @@ from ptrt.runtime.core.files import atomic_folder, check_output
 from ptrt.runtime.core.tasks import ENHANCED, UNENHANCED
 from ptrt.runtime.formats.dicom.files import import_pydicom, parsing, read_header
 from ptrt.runtime.formats.dicom.frames import Frame
-from ptrt.runtime.formats.dicom.reading import MANUFACTURER, Series
+from ptrt.runtime.formats.dicom.reading import Series
 from ptrt.runtime.formats.names import scan_suffix
+from ptrt.runtime.formats.tags import MANUFACTURER
 
 # Any program that saves a file again puts its own UID here, so this marks a file as ours and untouched.
 IMPLEMENTATION_UID = "2.25.325048080694982127162736677716999124682"
@@ -169,6 +170,7 @@ def _describe_series(dataset: Any, series: Series, description: str, target: str
     dataset.DerivationDescription = f"{NOTICE} {text}"[:1024].strip()
     dataset.ProtocolName = f"ptrt synthetic {target.upper()}"
     dataset.ImageComments = NOTICE
+    dataset.SyntheticData = "YES"
     dataset.ImageType = ["DERIVED", "SECONDARY", "OTHER", "SYNTHETIC", target.upper()]
     dataset.ScanningSequence = "RM"  # research mode, the only term that claims no pulse sequence
     dataset.SequenceVariant = "NONE"

@@ -1,5 +1,7 @@
 import shutil
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import nibabel as nib
 import numpy as np
@@ -22,6 +24,7 @@ from pydicom.fileset import FileSet  # noqa: E402
 
 from ptrt.runtime.core.errors import BackendUnavailable, InputError  # noqa: E402
 from ptrt.runtime.formats.dicom.reading import read_series  # noqa: E402
+from ptrt.runtime.formats.sources import read_source  # noqa: E402
 from ptrt.runtime.formats.volumes import read_scan  # noqa: E402
 
 IMAGE = oblique_noise()
@@ -305,3 +308,48 @@ def test_scanner_series_equal_dcm2niix(format_samples, name, reference):
     series = read_series(format_samples / "dicom" / name)
     assert_same_in_world(series.image, nib.load(next(format_samples.glob(f"dicom/ref/{reference}"))), tolerance=1e-4)
     assert not series.contrast_enhanced
+    with pytest.raises(InputError, match="field map|parameter map" if "siemens" in name else "perfusion series"):
+        read_source(format_samples / "dicom" / name)
+
+
+def test_an_enhanced_file_needs_no_suffix(tmp_path):
+    file = save_slices([enhanced(classic_slices(IMAGE))], tmp_path, name="IM_{:04d}") / "IM_0001"
+    assert_same_in_world(read_source(file).scan.image, IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("tags", "named"),
+    [
+        ({}, "t1"),
+        ({"ContrastBolusAgent": "Gadovist"}, "t1c"),
+        ({"SeriesDescription": "Ax T1 +C"}, "t1c"),
+        ({"SeriesDescription": "T1 pre gd", "ContrastBolusAgent": "Gadovist"}, "t1"),
+        ({"RepetitionTime": 4000, "EchoTime": 100}, "t2"),
+        ({"SeriesDescription": "t2_tirm", "RepetitionTime": 9000, "EchoTime": 90, "InversionTime": 2500}, "flair"),
+    ],
+)
+def test_the_tags_declare_the_contrast(tmp_path, tags, named):
+    assert read_source(write_classic_series(IMAGE, tmp_path / "series", **tags)).named == named
+
+
+def test_an_enhanced_file_has_its_times_in_groups(tmp_path):
+    dataset = enhanced(classic_slices(IMAGE, EchoTime=90, RepetitionTime=None, ScanningSequence=None))
+    shared = dataset.SharedFunctionalGroupsSequence[0]
+    shared.MRTimingAndRelatedParametersSequence = [item(RepetitionTime=9000)]
+    dataset.EchoPulseSequence = "SPIN"
+    assert read_source(save_slices([dataset], tmp_path / "a")).named == "t2"
+    shared.MRModifierSequence = [item(InversionTimes=2500.0)]
+    assert read_source(save_slices([dataset], tmp_path / "b")).named == "flair"
+
+
+def test_another_maker_s_synthetic_data_is_known(tmp_path, folder):
+    assert read_source(write_classic_series(IMAGE, tmp_path / "other", SyntheticData="YES")).synthetic
+    assert not read_source(folder).synthetic
+
+
+def test_concurrent_reads_leave_the_warning_filters_alone(folder):
+    read_series(folder)
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(read_series, [folder] * 16))
+    assert warnings.filters == before

@@ -43,6 +43,11 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def dciodvfy(file):
+    """Less what it says of Synthetic Data, which is newer than the dictionary of Debian's build."""
+    return "\n".join(line for line in run("dciodvfy", file).splitlines() if "(0x0008,0x001c)" not in line)
+
+
 def run(program, *arguments):
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
@@ -70,7 +75,7 @@ def any_series(request, tmp_path):
 @pytest.mark.parametrize("peak", [8000, 500])
 def test_dciodvfy_finds_no_error(any_series, tmp_path, peak):
     write(any_series, tmp_path / "out", peak)
-    report = run("dciodvfy", tmp_path / "out/0002.dcm")
+    report = dciodvfy(tmp_path / "out/0002.dcm")
     assert "MRImage" in report
     assert "Error" not in report
     assert "Error" not in run("dcentvfy", *(tmp_path / "out").iterdir())
@@ -98,6 +103,7 @@ def test_values_survive_at_any_scale(series, tmp_path, peak, tolerance):
     assert not back.get_fdata()[written.get_fdata() == 0].any()
     assert ("RescaleSlope" in datasets(tmp_path / "out")[0]) is (peak != 8000)
     assert is_synthetic(back)
+    assert read_series(tmp_path / "out").header.SyntheticData == "YES"
     assert not is_synthetic(series.image)
 
 
@@ -148,7 +154,7 @@ def test_a_heavily_anonymised_source_still_gives_a_valid_series(tmp_path):
         for keyword in (*PATIENT, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber", "SliceThickness"):
             del dataset[keyword]
     write(read_series(save_slices(slices, tmp_path / "in")), tmp_path / "out")
-    assert "Error" not in run("dciodvfy", tmp_path / "out/0001.dcm")
+    assert "Error" not in dciodvfy(tmp_path / "out/0001.dcm")
 
 
 def test_bad_voxels_are_the_callers_error(series, tmp_path):
