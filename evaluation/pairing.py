@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ptrt.evaluation.labels import is_label_map
 from ptrt.evaluation.naming import Entry, describe, is_deviation_map
-from ptrt.runtime.catalogue.subjects import scan_files
+from ptrt.runtime.catalogue.listing import scan_files
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_scan

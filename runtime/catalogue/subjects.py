@@ -1,52 +1,52 @@
-"""Finding scans in a folder tree and grouping them by subject."""
+"""The catalogue as training, calibration and scoring need it: one scan of each contrast for each subject."""
 
-import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ptrt.runtime.catalogue.grouping import Place
+from ptrt.runtime.catalogue.listing import Entry
+from ptrt.runtime.catalogue.patients import patient_of
+from ptrt.runtime.catalogue.sessions import Catalogue, read_catalogue
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.formats.names import parse_name, scan_suffix
+from ptrt.runtime.formats.names import LABELS, parse_name
 
 
 @dataclass
 class Subject:
+    """One session."""
+
     name: str
     scans: dict[str, Path] = field(default_factory=dict)
-    """By kind: a contrast, ENHANCED or LABELS."""
+    """By kind: a contrast or LABELS. `read_scan` reads each, whether it is a file or a DICOM series."""
+    patient: str = ""
+    """Shared by the sessions of one person."""
+
+    def __post_init__(self) -> None:
+        self.patient = self.patient or self.name
 
 
-def scan_files(root: Path, skip_folders: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Every image under `root`, sorted, without hidden files. An hdr/img pair counts once, as its header."""
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder")
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename}: cannot list this folder ({error.strerror}); check its permissions")
-
-    visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=refuse):
-        real = os.path.realpath(folder)
-        if real in visited:
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in skip_folders)
-        for name in sorted(names):
-            path = Path(folder, name)
-            if not name.startswith(".") and scan_suffix(path) not in (None, ".img", ".img.gz"):
-                yield path
+def subject_scans(catalogue: Catalogue) -> Iterator[tuple[Place, str, str, Entry]]:
+    """Each real scan and label map with its subject, patient and kind. A session's repeated runs count apart."""
+    for session in catalogue.sessions:
+        named = [(entry.contrast, entry) for entry in session.scans if entry.contrast]
+        repeats = len(dict(named)) < len(named)
+        for kind, entry in named:
+            name = parse_name(entry.path).subject if repeats else session.name
+            yield Place(session.folder, name), session.patient, kind, entry
+    for place, entry in catalogue.labels:
+        yield place, patient_of(*place), LABELS, entry
 
 
 def find_subjects(root: Path) -> list[Subject]:
-    """Group the scans whose names give a contrast. Two scans that claim one place are refused."""
+    """Those whose scans declare a contrast. Two scans that claim one place are refused."""
+    found = list(subject_scans(read_catalogue(root)))
+    folders = Counter(folder.name for folder, name in {place for place, *_ in found} if not name)
     subjects: dict[str, Subject] = {}
-    for path in scan_files(root):
-        name, kind = parse_name(path)
-        if kind is None:
-            continue
-        name = name or path.absolute().parent.name
-        scans = subjects.setdefault(name, Subject(name)).scans
+    for (folder, name), patient, kind, entry in found:
+        name = name or (folder.as_posix() if folders[folder.name] > 1 else (root / folder).absolute().name)
+        scans, path = subjects.setdefault(name, Subject(name, patient=patient)).scans, root / entry.path
         if kind in scans:
             raise InputError(f"{path}: {scans[kind]} is also the {kind} of subject {name}; keep one of them")
         scans[kind] = path

@@ -21,6 +21,8 @@ class Declaration:
     labels: bool = False
     synthetic: bool = False
     series_number: str | None = None
+    is_channel: bool = False
+    """An nnU-Net dataset lists it as a channel of its case."""
 
 
 def folder_words(name: str) -> Words:
@@ -36,7 +38,7 @@ def declared(path: Path | None, dicom: tags.Tags | None = None, sidecars: Sideca
     Each fact is taken from the most deliberate source that states it: the name, the tags, and then the folder.
     """
     name = folder = _SILENT
-    fields, stem = dicom or {}, ""
+    fields, stem, channel = dicom or {}, "", None
     if path is not None:
         path = Path(os.path.abspath(path))  # noqa: PTH100 (a link's own name counts, not its target's)
         stem = names.scan_stem(path)
@@ -65,6 +67,7 @@ def declared(path: Path | None, dicom: tags.Tags | None = None, sidecars: Sideca
         labels=words.labels,
         synthetic=names.says_synthetic(stem) or tags.says_synthetic(fields),
         series_number=str(fields["SeriesNumber"]) if "SeriesNumber" in fields else None,
+        is_channel=channel is not None,
     )
 
 

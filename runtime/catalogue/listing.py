@@ -1,0 +1,113 @@
+"""Every image under a folder, with what it declares. A scan is a file or a DICOM series."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.declarations import Declaration, declared
+from ptrt.runtime.formats.dicom.detection import is_dicom
+from ptrt.runtime.formats.names import says_synthetic, scan_stem, scan_suffix, unread_format
+from ptrt.runtime.formats.sidecars import Sidecars
+from ptrt.runtime.formats.volumes import grid_of, is_synthetic, member_files, open_image
+from ptrt.runtime.imaging.scan import Scan
+
+_VOXEL_HALVES = (".img", ".img.gz")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    """From the listed folder. For DICOM the series' folder, or its first file if it has no folder to itself."""
+    declared: Declaration = field(compare=False)
+    unreadable: str | None = None
+    """Why ptrt cannot read it at all."""
+    slices: tuple[Path, ...] = field(default=(), repr=False, compare=False)
+    """A DICOM series' files, by their whole paths."""
+    study: str | None = field(default=None, repr=False, compare=False)
+    patient: str | None = field(default=None, repr=False, compare=False)
+    """Like `study`, a DICOM identifier. Never log them."""
+
+    @property
+    def contrast(self) -> str | None:
+        return self.declared.contrast
+
+    @property
+    def stem(self) -> str:
+        return scan_stem(self.path)
+
+    def files(self, root: Path) -> list[Path]:
+        return list(self.slices) or member_files(open_image(root / self.path))
+
+    def grid(self, root: Path) -> Scan:
+        """Its geometry, from headers alone."""
+        if not self.slices:
+            return grid_of(open_image(root / self.path), str(self.path))
+        from ptrt.runtime.formats.dicom.reading import open_series
+
+        return grid_of(open_series(root / self.path, self.slices), str(self.path))
+
+
+def walk(root: Path, skip: Callable[[Path], bool] = lambda folder: False) -> Iterator[list[Path]]:
+    """The files of each folder, sorted, without hidden ones. A folder that several links lead to counts once."""
+    if not root.is_dir():
+        raise InputError(f"{root}: no such folder")
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename}: cannot list this folder ({error.strerror}); check its permissions")
+
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=refuse):
+        real = os.path.realpath(folder)
+        if real in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if name[0] != "." and not skip(Path(folder, name)))
+        yield [Path(folder, name) for name in sorted(names) if name[0] != "."]
+
+
+def scan_files(root: Path, skip_folders: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """Every image file that ptrt reads. An hdr/img pair counts once, as its header."""
+    for files in walk(root, lambda folder: folder.name in skip_folders):
+        yield from (path for path in files if scan_suffix(path) not in (None, *_VOXEL_HALVES))
+
+
+def list_entries(root: Path, skip: Callable[[Path], bool]) -> list[Entry]:
+    """Headers and sidecars are read, and no voxels."""
+    entries, dicom, sidecars = [], [], Sidecars()
+    for files in walk(root, skip):
+        headers = {scan_stem(path) for path in files if (scan_suffix(path) or "").startswith(".hdr")}
+        rest = []
+        for path in files:
+            if scan_suffix(path) in _VOXEL_HALVES and scan_stem(path) in headers:
+                continue
+            if scan_suffix(path) or unread_format(path):
+                entries.append(_file_entry(root, path, sidecars))
+            elif path.suffix != ".json":
+                rest.append(path)
+        if any(map(is_dicom, rest)):
+            dicom.append(rest)
+    if dicom:
+        from ptrt.runtime.catalogue.series import series_entries
+
+        entries += series_entries(root, dicom)
+    return entries
+
+
+def _file_entry(root: Path, path: Path, sidecars: Sidecars) -> Entry:
+    """A damaged file or sidecar is known by its name, and whoever reads it is told the rest."""
+    relative, kind = path.relative_to(root), unread_format(path)
+    try:
+        said = declared(path, sidecars=sidecars)
+    except InputError:
+        said = declared(path, dicom={})
+    if kind:
+        return Entry(relative, said, f"ptrt does not read {kind}; convert it to .nii.gz")
+    # Other tools leave no mark in the header, so the folders count too.
+    marked = any(says_synthetic(folder) and folder.isalpha() for folder in relative.parent.parts)
+    with suppress(InputError):  # a segmenter may copy a synthetic scan's header to its labels
+        marked = marked or (not said.labels and is_synthetic(open_image(path)))
+    return Entry(relative, replace(said, synthetic=said.synthetic or marked))

@@ -1,0 +1,56 @@
+"""Giving each scan its own subject's brain mask, and never another's."""
+
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from ptrt.runtime.catalogue.grouping import bids_session
+from ptrt.runtime.catalogue.listing import Entry, scan_files
+from ptrt.runtime.catalogue.sessions import Catalogue, Session
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.names import BIDS_NAME, entities, scan_stem
+
+_MASK = re.compile(r"(?P<owner>.*?)[-_. ]*(?<![a-z0-9])(?P<brain>(?:brain|bet)[-_]?)?mask", re.IGNORECASE)
+
+
+class Masks:
+    """Those in `folder`, or else those in the cohort whose names say brain: a bare `_mask` may be a tumour's."""
+
+    def __init__(self, catalogue: Catalogue, folder: Path | None = None) -> None:
+        if folder is not None and not folder.is_dir():
+            raise InputError(f"{folder}: not a folder; a cohort takes a folder with a brain mask for each subject")
+        root, self._given = folder or catalogue.root, folder is not None
+        paths = (root / entry.path for entry, _ in catalogue.unused if not entry.unreadable)
+        self._by_owner: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+        for path in scan_files(root, frozenset({"derivatives", "sourcedata"})) if self._given else paths:
+            if match := _MASK.fullmatch(stem := scan_stem(path)):
+                owner = bids_session(stem) if BIDS_NAME.fullmatch(stem) else match["owner"]
+                self._by_owner[path.parent.relative_to(root), owner].append(path)
+        self._namesakes = Counter(session.name for session in catalogue.sessions)
+
+    def of(self, session: Session, scan: Entry) -> Path | None:
+        folders = [scan.path.parent, session.folder]
+        if self._given and session.name and self._namesakes[session.name] == 1:
+            folders.append(Path())  # only a name that no other subject has can be matched across folders
+        for folder in folders:
+            masks = (mask for owner in (session.name, scan.stem) for mask in self._by_owner.get((folder, owner), ()))
+            fits = {mask: fit for mask in masks if (fit := self._fit(scan_stem(mask), scan))}
+            best = [mask for mask, fit in fits.items() if fit == max(fits.values())]
+            if len(best) > 1:
+                raise InputError(f"{best[0]} and {best[1]} are both its brain mask; keep one of them")
+            if best:
+                return best[0]
+        return None
+
+    def _fit(self, mask: str, scan: Entry) -> int:
+        """0 if its subject's mask is not this scan's, and more the more closely its name says that it is."""
+        if BIDS_NAME.fullmatch(mask) and mask.endswith("_mask"):
+            named = entities(mask)
+            kinds = {named.pop(key).lower() for key in ("desc", "label") if key in named}
+            is_brain = kinds == {"brain"} or (self._given and not kinds)
+            agrees = named.items() <= entities(scan.stem).items() or not BIDS_NAME.fullmatch(scan.stem)
+            return 2 * len(named) + bool(kinds) if is_brain and agrees else 0
+        match = _MASK.fullmatch(mask)
+        if not match or not (match["brain"] or self._given):
+            return 0
+        return (100 if match["owner"] == scan.stem else 2) + bool(match["brain"])
