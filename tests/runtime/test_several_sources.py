@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from phantoms import AXIS_ORDERS, phantom, tissue_map
+from scipy import ndimage
 
 from ptrt.runtime import InputError, OutputError
 from ptrt.runtime.bundle.agreement import compare
@@ -73,10 +74,10 @@ def test_a_lesion_that_only_the_flair_shows_reaches_the_t2(t2_from, expected):
 
 
 def test_storage_gain_and_a_skull_of_a_further_source_change_nothing(t2_from, expected):
-    skull = np.random.default_rng(0).uniform(100, 900, BRAIN.shape).astype("f4")
+    skull = np.random.default_rng(0).rayleigh(30, BRAIN.shape) + 3000 * ndimage.binary_dilation(BRAIN, iterations=5)
     for flair in (
         SCANS["flair"].as_reoriented(AXIS_ORDERS[29]),
-        changed("flair", lambda v: np.where(BRAIN, 4 * v, skull)),
+        changed("flair", lambda v: np.where(BRAIN, 4 * v, skull.astype("f4"))),
     ):
         assert np.array_equal(t2_from("t1", flair=flair).image.dataobj, expected)
 

@@ -16,6 +16,8 @@ from ptrt.runtime.core.cache import EngineCache
 from ptrt.runtime.core.errors import BundleError, OutputError
 from ptrt.runtime.core.tasks import Task
 
+pytestmark = pytest.mark.plain_install
+
 GRAPH = Graph(Task(("t1",), "t2"), FP16)
 
 # Its build lasts until a line arrives on stdin.
@@ -27,8 +29,6 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.backends.cuda.engines.keys import Target
 from ptrt.runtime.backends.cuda.engines.store import EngineStore
-
-pytestmark = pytest.mark.plain_install
 
 def notify(message):
     print(message, flush=True)

@@ -95,7 +95,7 @@ def test_noise_belongs_to_the_slice(batch):
     slices, draw = random_slices(CONTEXT), Draw(seed=3, number=1)
     with Mixing(batch) as backend:
         whole = Window(*(slice(0, size) for size in slices.mask.shape))
-        expected = mixing_network(**backend.inputs(slices, whole, draw))[:, 0]
+        expected = mixing_network(**backend.inputs(slices, whole, draw))[0][:, 0]
         np.testing.assert_array_equal(backend.run_unproven(slices, TASK, draw)[slices.mask], expected[slices.mask])
 
 

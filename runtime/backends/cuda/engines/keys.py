@@ -67,7 +67,7 @@ def engine_name(library: Library, target: Target, bundle: Bundle, graph: Graph, 
     hashes = [bundle.manifest["files"].get(name) for name in (template.file, template.table, TENSOR_FILES[graph.kind])]
     # TensorRT-RTX compiles its kernels on the machine that runs them, so its plans need only the architecture.
     machine = None if library.is_rtx else _machine(target)
-    digest = _digest(BUILDER_REVISION, library.title, target.arch, machine, graph.kind, hashes, profile)
+    digest = _digest(BUILDER_REVISION, library.title, target.arch, machine, graph.name, hashes, profile)
     return f"{graph.name}.{target.arch}.{digest}.engine"
 
 
