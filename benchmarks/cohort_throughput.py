@@ -82,9 +82,9 @@ def watching_memory() -> Iterator[list[float]]:
 
 def measure(folder: Path, source: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:
     scans = [subject.scans[source] for subject in find_subjects(folder) if source in subject.scans]
-    scans = [scan for scan in scans if scan_suffix(scan) not in (".hdr", ".hdr.gz")]  # one link cannot stand for two
+    scans = [scan for scan in scans if scan_suffix(scan) in (".nii", ".nii.gz")]  # one link stands for one file
     if not scans:
-        raise InputError(f"{folder}: holds no scan named as {source}; give BraTS or BIDS names")
+        raise InputError(f"{folder}: holds no NIfTI scan named as {source}; give BraTS or BIDS names")
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         chosen = link_cohort(scans, scratch / "in", source, count)

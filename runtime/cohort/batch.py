@@ -1,7 +1,8 @@
 """The front door for cohorts: a folder of scans in, a folder of synthetic scans out."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -9,15 +10,16 @@ from pathlib import Path
 
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.cohort import bids, summary
-from ptrt.runtime.cohort.discovery import refuse_real_scans_in
 from ptrt.runtime.cohort.executors import on_dask, on_threads
-from ptrt.runtime.cohort.planning import Case, make_plan
+from ptrt.runtime.cohort.outputs import refuse_real_scans_in
+from ptrt.runtime.cohort.planning import Case, Gap, make_plan
 from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, Record
-from ptrt.runtime.cohort.request import ModelChoice, Request
+from ptrt.runtime.cohort.request import ModelChoice, Request, code_hash
 from ptrt.runtime.cohort.store import RECORDS, Store, bytes_writer
+from ptrt.runtime.cohort.studies import refuse_another_study, study_of
 from ptrt.runtime.core.choices import check_sampling
 from ptrt.runtime.core.errors import InputError, OutputError
-from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.core.tasks import CONTRASTS, contrast_named
 
 Folder = str | PathLike[str]
 
@@ -30,12 +32,15 @@ class Outcome:
     """Up to date before this run."""
     records: list[Record]
     """The whole output folder's, with other shards', as the summary lists them."""
+    lacking: list[Gap]
+    """Each subject and contrast that was wanted and is not made, with the reason. Failures are not among them."""
 
 
 class Cohort:
     """Making one reads headers and writes nothing; `run` does the work. It prints nothing.
 
-    `mask` is a folder with a brain mask for each subject. `shard` is (I, N), with I counted from 0 or from 1.
+    `fill` lists the contrasts to make where they are lacking: T1, T2 and FLAIR, unless `source` or `target` names a
+    task. `mask` is a folder with a brain mask for each subject. `shard` is (I, N), with I counted from 0 or from 1.
     """
 
     def __init__(
@@ -45,10 +50,12 @@ class Cohort:
         *,
         source: str | None = None,
         target: str | None = None,
+        fill: str | Sequence[str] | None = None,
         model: Folder | None = None,
         backend: str = "auto",
         precision: str | None = None,
         mask: Folder | None = None,
+        sd: bool = False,
         samples: int | None = None,
         seed: int = 0,
         threads: int | None = None,
@@ -56,20 +63,23 @@ class Cohort:
         overwrite: bool = False,
         shard: tuple[int, int] = (0, 1),
     ) -> None:
-        _check_choices(source, target, samples, seed, shard)
-        bundle = Bundle(model)
+        source, target, wanted = contrast_named(source), contrast_named(target), _contrasts(fill)
+        _check_choices(source, target, wanted, shard)
+        check_sampling(samples, seed, sd)
         root, results = Path(folder).resolve(), Path(out).resolve()
-        bundles, caches, masks = (None if path is None else Path(path).resolve() for path in (model, engines, mask))
-        choice = ModelChoice(bundles, bundle.hash, backend, precision, threads, caches)
-        self._request = Request(root, results, masks, source, target, samples, seed, choice)
-        self._store, self._overwrite = Store(self._request), overwrite
         if not root.is_dir():
             raise InputError(f"{folder}: no such folder; for one scan, use `ptrt synth`")
+        bundle = Bundle(model)
+        bundles, caches, masks = (None if path is None else Path(path).resolve() for path in (model, engines, mask))
+        choice = ModelChoice(bundles, bundle.hash, backend, precision, threads, caches, code_hash())
+        self._request = Request(root, study_of(root), results, masks, source, target, wanted, sd, samples, seed, choice)
+        self._store, self._overwrite = Store(self._request), overwrite
         refuse_real_scans_in(results, root)
         summary.check_summary_files(results)
         if bids.is_another_dataset(results):
             raise OutputError(f"{out}: is a BIDS dataset that ptrt did not make; choose a new folder")
         self.plan = make_plan(self._request, bundle)
+        refuse_another_study(self._request, self._store, self.plan)
         self.cases = self.plan.cases[shard[0] % shard[1] :: shard[1]]
         """This shard's."""
 
@@ -94,10 +104,10 @@ class Cohort:
     ) -> Outcome:
         """A bad case is recorded and the rest go on. A failure of the machine, disk or bundle is raised at once.
 
-        `progress` is called at the start and after each source scan. `scheduler` is a Dask scheduler's address.
+        `progress` is called at the start and after each case. `scheduler` is a Dask scheduler's address.
         """
-        if not self.plan.cases:
-            return Outcome([], [], [], [])
+        if not (self.plan.cases or self.plan.unserved or (self._request.out / RECORDS).is_dir()):
+            return Outcome([], [], [], [], [])
         (waiting, kept), new = self.survey(), []
         if waiting:
             executor = on_threads if scheduler is None else partial(on_dask, address=scheduler)
@@ -109,11 +119,14 @@ class Cohort:
                     progress(finished, len(waiting), records)
         new.sort(key=lambda record: record.output)
         made, failed = ([record for record in new if record.status == status] for status in (DONE, FAILED))
-        return Outcome(made, failed, kept, self._summarise())
+        records = self._summarise(kept)
+        return Outcome(made, failed, kept, records, summary.gaps(self.plan, records))
 
-    def _summarise(self) -> list[Record]:
+    def _summarise(self, kept: list[Record]) -> list[Record]:
         store, out = self._store, self._request.out
         store.open()  # again, for a Dask worker that died meanwhile
+        for record in kept:
+            store.keep(record)
         # The records are read under the lock, so the last shard to finish sees everyone's.
         with store.shared_files() as write:
             summary.check_summary_files(out)
@@ -123,17 +136,24 @@ class Cohort:
                     if not os.path.lexists(out / name):  # they are the user's to complete
                         write(name, bytes_writer(content))
             records = summary.folder_records(store, self.plan)
-            write(summary.TABLE, bytes_writer(summary.table_bytes(records)))
+            write(summary.TABLE, bytes_writer(summary.table_bytes(self.plan, records)))
             write(summary.PAGE, partial(summary.write_page, store, self.plan, records))
         return records
 
 
-def _check_choices(
-    source: str | None, target: str | None, samples: int | None, seed: int, shard: tuple[int, int]
-) -> None:
-    if not {source, target} <= {None, *CONTRASTS} or (source and source == target):
+def _contrasts(fill: str | Sequence[str] | None) -> tuple[str, ...]:
+    names = re.findall(r"[^\s,;]+", fill) if isinstance(fill, str) else fill
+    named = {contrast_named(name) for name in names or ()}
+    if fill is not None and not named:
+        raise InputError("--fill names no contrast; write, for example, --fill t1,t2,flair")
+    return tuple(contrast for contrast in CONTRASTS if contrast in named)
+
+
+def _check_choices(source: str | None, target: str | None, fill: tuple[str, ...], shard: tuple[int, int]) -> None:
+    if source and source == target:
         raise InputError(f"--from and --to must be two different contrasts; choose from {', '.join(CONTRASTS)}")
-    check_sampling(samples, seed)
+    if target and fill:
+        raise InputError("--to makes a contrast for every subject, and --fill only where it is lacking; choose one")
     index, count = shard
     if count < 1 or not 0 <= index <= count:
         raise InputError(f"there is no shard {index}/{count}; number N shards from 0 to N-1, or from 1 to N")

@@ -1,60 +1,52 @@
 """BIDS: its names, and the files that make an output folder a derivative dataset."""
 
-import json
 import os
-import re
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ptrt.runtime.catalogue.sessions import BIDS_SUFFIXES
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.files import json_bytes
-from ptrt.runtime.formats.names import scan_stem
-from ptrt.runtime.synthesis import Synthesis
+from ptrt.runtime.core.tasks import ENHANCED
+from ptrt.runtime.formats.names import entities, name_words, scan_stem
+from ptrt.runtime.formats.sidecars import read_object
+from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT, Synthesis, made_from
 
-SUFFIXES = {"t1": "T1w", "t2": "T2w", "flair": "FLAIR"}
 DESCRIPTION = "dataset_description.json"
-NAME = re.compile(r"sub-[a-zA-Z0-9+]+(?:_[a-z]+-[a-zA-Z0-9+]+)*_[a-zA-Z0-9]+")
+_BEFORE_CE = ("sub", "ses", "task", "acq")
 
 _README = """\
 Synthetic brain MRI made by ptrt. These are a model's estimates, not acquired scans: for research, not for diagnosis.
-Each sidecar names its source scan and model. summary.html shows every scan, with doubtful cases first.
+Each sidecar names its source scans and model. summary.html shows every scan, with doubtful cases first.
 """
 
 
-def is_dataset(root: Path) -> bool:
-    return any(root.glob("sub-*/anat")) or any(root.glob("sub-*/ses-*/anat"))
-
-
-def entities(path: Path) -> dict[str, str]:
-    """In the name's order."""
-    return dict(part.split("-", 1) for part in scan_stem(path).split("_")[:-1] if "-" in part)
-
-
-def suffix(path: Path) -> str:
-    return scan_stem(path).rpartition("_")[2]
-
-
-def session(path: Path) -> str:
-    """The scans that stand in for each other: those of one visit, in one space."""
-    return "_".join(f"{key}-{value}" for key, value in entities(path).items() if key in ("sub", "ses", "space"))
-
-
-def derived_name(source: Path, target: str, description: str = "synth") -> str:
-    kept = (f"{key}-{value}" for key, value in entities(source).items() if key != "desc")
-    return f"{'_'.join(kept)}_desc-{description}_{SUFFIXES[target]}.nii.gz"
+def derived_name(source: str, target: str, description: str) -> str:
+    """The source's entities, less any that tell of its contrast agent. A T1c is `ce-synth`."""
+    kept = [
+        f"{key}-{value}"
+        for key, value in entities(source).items()
+        if key != "desc" and not name_words(f"sub-0_{key}-{value}_T1w").enhanced and (key, target) != ("ce", ENHANCED)
+    ]
+    if target == ENHANCED:
+        kept.insert(sum(part.partition("-")[0] in _BEFORE_CE for part in kept), "ce-synth")
+    return f"{'_'.join(kept)}_desc-{description}_{BIDS_SUFFIXES[target]}.nii.gz"
 
 
 def sidecar_name(image: str) -> str:
     return image.removesuffix(".nii.gz") + ".json"
 
 
-def sidecar(source: Path, result: Synthesis, *, deviation: bool) -> bytes:
-    """Nothing is copied from the source's sidecar: its sequence is not this image's, and it may name the patient."""
-    made = f"synthetic {SUFFIXES[result.target]} from {SUFFIXES[result.source]}"
-    uri, named = f"bids:source:{source.as_posix()}", entities(source)
+def sidecar(sources: Sequence[Path], result: Synthesis, *, deviation: bool) -> bytes:
+    """Nothing is copied from a source's sidecar: its sequence is not this image's, and it may name the patient."""
+    made = f"{'Standard deviation of a' if deviation else 'A'} synthetic {made_from(result.target, result.sources)}"
+    guess = f": {GUESSED_ENHANCEMENT}" * (result.target == ENHANCED)
+    uris, named = [f"bids:source:{source.as_posix()}" for source in sources], entities(scan_stem(sources[0]))
     content: dict[str, Any] = {
-        "Description": f"{'Standard deviation of a' if deviation else 'A'} {made}, made by ptrt. Not for diagnosis.",
-        "Sources": [uri],
+        "Description": f"{made}, made by ptrt{guess}. Not for diagnosis.",
+        "Sources": uris,
         "SkullStripped": True,
         "Synthesis": {
             "ModelHash": result.model_hash,
@@ -65,7 +57,7 @@ def sidecar(source: Path, result: Synthesis, *, deviation: bool) -> bytes:
         },
     }
     if "space" in named:
-        content["SpatialReference"] = uri
+        content["SpatialReference"] = uris[0]
     if "res" in named:
         content["Resolution"] = "That of the source scan"
     return json_bytes(content)
@@ -85,8 +77,6 @@ def dataset_files(root: Path, out: Path, not_bids: list[str]) -> dict[str, bytes
 
 def is_another_dataset(out: Path) -> bool:
     try:
-        return json.loads((out / DESCRIPTION).read_bytes())["GeneratedBy"][0]["Name"] != "ptrt"
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except (OSError, ValueError, LookupError, TypeError):
+        return os.path.lexists(out / DESCRIPTION) and read_object(out / DESCRIPTION)["GeneratedBy"][0]["Name"] != "ptrt"
+    except (InputError, LookupError, TypeError):
         return True

@@ -1,14 +1,17 @@
 """Where cases run: on this machine's threads, or on Dask's workers. Each yields a function from cases to records."""
 
 import logging
+import queue
 import threading
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.records import Record
@@ -19,6 +22,9 @@ from ptrt.runtime.core.errors import BackendUnavailable, InputError, PtrtError, 
 from ptrt.runtime.core.threads import granted_threads
 
 Execute = Callable[[Sequence[Case]], Iterator[list[Record]]]
+
+POLL_SECONDS = 2.0
+PATIENCE_SECONDS = 120.0  # long enough for a nanny to restart a worker
 
 
 @contextmanager
@@ -53,18 +59,43 @@ def on_dask(request: Request, notify: Callable[[str], None], address: str) -> It
             client.submit(partial(_process_on_worker, request, case), key=f"ptrt-{run}-{index}"): case
             for index, case in enumerate(cases)
         }
-        for future in distributed.as_completed(futures, loop=client.loop):
-            try:
-                yield future.result()
-            except distributed.KilledWorker:
-                yield fail(request, futures[future], "every Dask worker that took it died; give them more memory")
-            except (CancelledError, OSError) as error:
-                raise PtrtError(f"{address}: lost the scheduler ({error}); run the same command to resume") from error
+        try:
+            for future in _as_completed(client, list(futures), address, notify):
+                try:
+                    yield future.result()
+                except distributed.KilledWorker:
+                    yield fail(request, futures[future], "every Dask worker that took it died; give them more memory")
+        except (CancelledError, OSError, RuntimeError) as error:  # a closed client raises the last
+            raise PtrtError(f"{address}: lost the scheduler ({error}); run the same command to resume") from error
 
     with client:
-        if not client.nthreads():
-            notify(f"{address} has no workers yet; waiting for one")
         yield execute
+
+
+def _as_completed(client: Any, futures: list[Any], address: str, notify: Callable[[str], None]) -> Iterator[Any]:
+    """Dask waits for ever without workers. That suits a cluster that is still starting, but not one that has died."""
+    finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for future in futures:
+        future.add_done_callback(finished.put)
+    last_seen, alone = (time.monotonic(), False) if client.nthreads() else (None, True)
+    if alone:
+        notify(f"{address} has no workers yet; waiting for one")
+    for _ in futures:
+        while True:
+            with suppress(queue.Empty):
+                future = finished.get(timeout=POLL_SECONDS)
+                break
+            if client.nthreads():
+                last_seen, alone = time.monotonic(), False
+            elif not alone:
+                alone = True
+                notify(f"{address} has lost its last worker; waiting {PATIENCE_SECONDS:.0f} s for another")
+            elif last_seen and time.monotonic() - last_seen > PATIENCE_SECONDS:
+                raise PtrtError(
+                    f"{address}: all of its workers are gone; start some, and run the same command to resume"
+                )
+        last_seen, alone = time.monotonic(), False
+        yield future
 
 
 _loading = threading.Lock()

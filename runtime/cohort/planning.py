@@ -1,97 +1,148 @@
 """Deciding which scans to make from which. The plan depends on the input alone, so every shard finds the same one."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.cohort.discovery import Found, discover
-from ptrt.runtime.cohort.masks import Masks
+from ptrt.runtime.catalogue.listing import Entry
+from ptrt.runtime.catalogue.masks import Masks
+from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
+from ptrt.runtime.cohort.choosing import Choice, Chooser
+from ptrt.runtime.cohort.outputs import result_names
 from ptrt.runtime.cohort.request import Request
 from ptrt.runtime.core.errors import BundleError, InputError
-from ptrt.runtime.core.tasks import CONTRASTS, Task
-
-# For each target, best first, as measured on held-out subjects.
-BEST_SOURCES = {"t1": ("t2", "flair"), "t2": ("t1", "flair"), "flair": ("t2", "t1")}
+from ptrt.runtime.core.tasks import ENHANCED, UNENHANCED, Task, display
 
 
 @dataclass(frozen=True)
 class Case:
-    """One real scan, read once, and the contrasts to make from it."""
+    """Real scans of one session, read once, and the contrasts to make from them."""
 
-    scan: Found
+    scan: Entry
+    """The results lie on its grid."""
+    others: tuple[Entry, ...]
+    left_out: tuple[tuple[str, str], ...]
     targets: tuple[str, ...]
     """If only the image can tell the scan's contrast, one of them may turn out to be that contrast."""
+    names: dict[str, tuple[str, str]]
+    """For each target, the image and its deviation map, from the output folder."""
+    is_bids: bool
     mask: Path | None = None
     problem: str | None = None
     """Why it is bound to fail."""
 
+    @property
+    def scans(self) -> tuple[Entry, ...]:
+        return self.scan, *self.others
+
     def output(self, target: str) -> str:
-        return self.scan.result_names(target)[0]
+        return self.names[target][0]
 
 
-@dataclass(frozen=True)
+class Gap(NamedTuple):
+    subject: str
+    target: str
+    reason: str
+
+
+@dataclass
 class Plan:
-    cases: list[Case]
+    is_bids: bool
     ignored: list[tuple[str, str]]
     """Images that are no source, each with the reason."""
-    unserved: list[tuple[str, str]]
-    """Subjects, each with a contrast that none of its scans can give."""
-    is_bids: bool
+    cases: list[Case] = field(default_factory=list)
+    unserved: list[Gap] = field(default_factory=list)
+    """What was asked for and is not made."""
+    without_t1c: list[str] = field(default_factory=list)
+    """The subjects who have none, if it was not asked for."""
 
 
 def make_plan(request: Request, bundle: Bundle) -> Plan:
-    tasks = _tasks(request, bundle)
-    scans, ignored = discover(request.root, request.out)
-    if not scans:
-        reasons = "; ".join(sorted({reason for _, reason in ignored}))
+    targets, tasks = _wanted(request, bundle)
+    catalogue = read_catalogue(request.root, [request.out])
+    _refuse_if_empty(catalogue)
+    masks = Masks(catalogue, request.masks)
+    plan = Plan(catalogue.is_bids, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
+    for session in catalogue.sessions:
+        chosen = _choose(request, session, targets, tasks, plan)
+        for choice, own in chosen.items():
+            names = {target: result_names(session, choice.scan, target, is_bids=plan.is_bids) for target in own}
+            case = Case(*choice, tuple(own), names, plan.is_bids)
+            plan.cases.append(_with_mask(case, session, masks, required=request.masks is not None))
+    if plan.unserved and not plan.cases and not request.is_filling:
+        subject, target, reason = plan.unserved[0]
         raise InputError(
-            f"{request.root}: holds no real T1, T2 or FLAIR scan{f' (left out: {reasons})' if reasons else ''}; "
-            "give a BIDS dataset, BraTS folders or a folder of NIfTI files"
+            f"{request.root}: no subject has a source for {display(target)} ({subject}: {reason}); "
+            "check --from, --to and --model"
         )
-    subjects: dict[tuple[Path, str], list[Found]] = defaultdict(list)
-    for scan in scans:
-        subjects[scan.folder, scan.subject].append(replace(scan, contrast=scan.contrast or request.source))
-    filling = not (request.source or request.target)
-    targets: dict[Found, list[str]] = defaultdict(list)
-    unserved = []
-    for (folder, name), own in subjects.items():
-        present = {scan.contrast for scan in own}
-        for target in CONTRASTS if filling else [tasks[0].target]:
-            if filling and target in present:
-                continue
-            best = next((s for s in BEST_SOURCES[target] if s in present and Task(s, target) in tasks), None)
-            sources = [scan for scan in own if scan.contrast == best]  # with no best, those that are not named
-            for scan in sources:
-                targets[scan].append(target)
-            if not sources:
-                unserved.append((name or folder.as_posix(), target))
-    if unserved and not targets:
-        names = " or ".join(map(str, tasks))
-        raise InputError(f"{request.root}: no subject has a source for {names}; check --from, --to and --model")
-    masks = Masks(request.root, request.masks, scans)
-    cases = [_with_mask(Case(scan, tuple(made)), masks) for scan, made in targets.items()]
-    return Plan(_one_case_per_output(cases), ignored, unserved, scans[0].is_bids)
+    plan.cases = _one_case_per_output(plan.cases)
+    return plan
 
 
-def _tasks(request: Request, bundle: Bundle) -> list[Task]:
+def _wanted(request: Request, bundle: Bundle) -> tuple[tuple[str, ...], set[Task]]:
+    """The contrasts to make, and the tasks that may make them."""
+    network, source = bundle.network, request.source
+    tasks = {task for task in network.tasks if source is None or task.sources == (source,)}
+    target = request.target or (network.default_target([source]) if source and not request.fill else None)
+    named = (target,) if target else request.fill
+    for contrast in named:
+        if contrast != source and not any(task.target == contrast for task in tasks):
+            offered = ", ".join(str(task) for task in network.tasks if len(task.sources) == 1)
+            lacked = Task((source,), contrast) if source else display(contrast)
+            raise BundleError(f"{bundle.folder}: has no model for {lacked}; choose from {offered}")
+    return named or UNENHANCED, tasks
+
+
+def _refuse_if_empty(catalogue: Catalogue) -> None:
+    if not any(session.scans for session in catalogue.sessions):
+        reasons = "; ".join(sorted({reason for _, reason in catalogue.unused}))
+        raise InputError(
+            f"{catalogue.root}: holds no real T1, T1c, T2 or FLAIR scan{f' (left out: {reasons})' if reasons else ''}; "
+            "give a BIDS dataset, or a folder of NIfTI files or DICOM series"
+        )
+
+
+def _choose(
+    request: Request, session: Session, targets: tuple[str, ...], tasks: set[Task], plan: Plan
+) -> dict[Choice, list[str]]:
+    """The targets to make from each set of the session's scans. What it will still lack is added to the plan."""
+    unnamed = [scan for scan in session.scans if scan.contrast is None]
+    present = {scan.contrast or request.source for scan in session.scans}
+    unread = {scan.contrast: f"{scan.path.name} is one, but is not used: {why}" for scan, why in session.unread}
+    if request.is_filling and ENHANCED not in (*targets, *present, *unread):
+        plan.without_t1c.append(str(session))
+    chooser, chosen = Chooser(request.root, session, tasks), defaultdict(list)
+    for target in targets:
+        if request.is_filling and target in present:
+            continue
+        if request.is_filling and target in unread:
+            plan.unserved.append(Gap(str(session), target, unread[target]))
+            continue
+        choices = [Choice(scan) for scan in unnamed] or chooser.choices(target)
+        for choice in choices:
+            chosen[Choice(choice.scan) if request.source else choice].append(target)
+        if not choices:
+            plan.unserved.append(Gap(str(session), target, _why_unserved(request, session, target)))
+    return chosen
+
+
+def _why_unserved(request: Request, session: Session, target: str) -> str:
+    has = sorted({display(str(scan.contrast)) for scan in session.scans if scan.contrast != target})
     if request.source:
-        task = Task(request.source, request.target or bundle.network.default_target(request.source))
-        bundle.measured(Graph(task, FP32))  # refuses a task that the bundle lacks
-        return [task]
-    tasks = [task for task in bundle.network.tasks if request.target in (None, task.target)]
-    if not tasks:
-        offered = ", ".join(map(str, bundle.network.tasks))
-        raise BundleError(f"{bundle.folder}: has no model for --to {request.target}; choose from {offered}")
-    return tasks
+        return f"it has no {display(request.source)}"
+    return f"the model cannot make it from {' or '.join(has)}" if has else "it has no other contrast that ptrt can use"
 
 
-def _with_mask(case: Case, masks: Masks) -> Case:
+def _with_mask(case: Case, session: Session, masks: Masks, *, required: bool) -> Case:
+    """The scans share a grid, so any one's mask serves."""
     try:
-        return replace(case, mask=masks.of(case.scan))
+        mask = next(filter(None, (masks.of(session, scan) for scan in case.scans)), None)
     except InputError as error:
         return replace(case, problem=str(error))
+    lacking = "the --mask folder has no brain mask for it; add one, named after the scan or subject"
+    return replace(case, mask=mask, problem=lacking if required and not mask else None)
 
 
 def _one_case_per_output(cases: list[Case]) -> list[Case]:

@@ -28,7 +28,7 @@ class Record:
     output: str
     """From the output folder."""
     source: str
-    """From the input folder."""
+    """The scan whose grid the result has, from the input folder."""
     recipe: dict[str, Any]
     """The task, the model and every setting that can change the image."""
     reason: str = ""
@@ -40,25 +40,41 @@ class Record:
     files: dict[str, Stamp] = field(default_factory=dict)
     earlier_files: dict[str, Stamp] = field(default_factory=dict)
     """Those of an earlier run, which may outlast a kill or a failure and must still be known as ptrt's."""
+    others: list[str] = field(default_factory=list)
+    """The further sources."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The subject's scans that were not used for it, each with the reason."""
+    study: str = ""
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of it, other than its doubts."""
+        return [note for note in self.report.get("notes", ()) if note not in self.doubts]
 
 
 def pending_record(request: Request, case: Case, target: str) -> Record:
     recipe = {
-        "from": case.scan.contrast,
+        "from": "+".join(scan.contrast or request.source or "" for scan in case.scans) or None,
+        "agent": case.scan.declared.enhanced,
         "to": target,
         "mask": case.mask and case.mask.relative_to(request.masks or request.root).as_posix(),
         "model_hash": request.model.hash,
+        "code": request.model.code,
         "backend": request.model.backend,
         "precision": request.model.precision,
+        "sd": request.sd,
         "samples": request.samples,
         "seed": request.seed if request.samples else None,
     }
-    return Record(PENDING, case.output(target), case.scan.path.as_posix(), recipe)
+    source, *others = (scan.path.as_posix() for scan in case.scans)
+    left_out = dict(case.left_out)
+    return Record(PENDING, case.output(target), source, recipe, others=others, left_out=left_out, study=request.study)
 
 
 def input_files(request: Request, case: Case) -> list[Path]:
-    images = filter(None, (request.root / case.scan.path, case.mask))
-    return [file for image in images for file in member_files(open_image(image))]
+    """The first scan's come first."""
+    mask = member_files(open_image(case.mask)) if case.mask else []
+    return [file for scan in case.scans for file in scan.files(request.root)] + mask
 
 
 def stamp(path: Path, *, will_move: bool = False) -> Stamp:

@@ -1,8 +1,19 @@
 """What was asked for, in a form that can travel to another machine."""
 
+import hashlib
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+
+@cache
+def code_hash() -> str:
+    """Of the runtime's own source, so that no fix to it leaves an older result standing."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py"), key=Path.as_posix):
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -15,6 +26,7 @@ class ModelChoice:
     precision: str | None
     threads: int | None
     engines: Path | None
+    code: str
 
 
 @dataclass(frozen=True)
@@ -22,13 +34,23 @@ class Request:
     """Every path is absolute."""
 
     root: Path
+    study: str
+    """Tells `root` from any other input folder."""
     out: Path
     masks: Path | None
     source: str | None
     target: str | None
+    fill: tuple[str, ...]
+    """Empty if the caller named none."""
+    sd: bool
     samples: int | None
     seed: int
     model: ModelChoice
+
+    @property
+    def is_filling(self) -> bool:
+        """Whether only what a subject lacks is made. A named task runs for everyone."""
+        return bool(self.fill) or not (self.source or self.target)
 
     def shorten(self, message: str) -> str:
         """One line without the folders above the cohort, whose names may say more than a report should."""

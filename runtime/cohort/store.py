@@ -40,17 +40,19 @@ class Store:
         except (OSError, ValueError, TypeError):
             return None  # a damaged record vouches for no file, so nothing is overwritten on its word
 
-    def finished_records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         """Whichever command made them."""
-        for path in (self.folder / RECORDS).rglob("*.json"):
-            record = self.record(f"{path.relative_to(self.folder / RECORDS).with_suffix('').as_posix()}.nii.gz")
-            if record and record.status == DONE and self._intact(record):
+        for path in sorted((self.folder / RECORDS).rglob("*.json")):
+            if record := self.record(f"{path.relative_to(self.folder / RECORDS).with_suffix('').as_posix()}.nii.gz"):
                 yield record
+
+    def finished_records(self) -> Iterator[Record]:
+        return (record for record in self.records() if record.status == DONE and self._intact(record))
 
     def standing(self, case: Case, target: str) -> Record:
         """The record, if it still describes this input, model, settings and output. Else a pending one."""
         wanted, record = pending_record(self._request, case, target), self.record(case.output(target))
-        if record is None or (record.source, record.recipe) != (wanted.source, wanted.recipe):
+        if not record or (record.source, record.others, record.recipe) != (wanted.source, wanted.others, wanted.recipe):
             return wanted
         if record.status == FAILED:
             return record
@@ -59,7 +61,15 @@ class Store:
         except InputError:
             return wanted
         same = len(inputs) == len(record.inputs) and all(map(unchanged, inputs, record.inputs))
-        return record if same and not case.problem and self._intact(record) else wanted
+        if same and not case.problem and self._intact(record):
+            return replace(record, study=wanted.study, left_out=wanted.left_out)
+        return wanted
+
+    def keep(self, record: Record) -> None:
+        """Save what `standing` brought up to date: the input may have moved, or gained a scan that is left out."""
+        if record != self.record(record.output):
+            with self._staging(record.output) as stage:
+                self._write_record(stage, record)
 
     def thumbnail_path(self, output: str) -> Path:
         return self._record_path(output).with_suffix(".jpg")
@@ -83,7 +93,7 @@ class Store:
             record = replace(record, files=stamps, earlier_files=earlier)
             if thumbnail:
                 _move(stage(bytes_writer(thumbnail)), self.thumbnail_path(record.output))
-            _move(stage(bytes_writer(json_bytes(asdict(record)))), self._record_path(record.output))
+            self._write_record(stage, record)
             if record.status != FAILED:
                 for name in earlier.keys() - staged.keys():  # such as the deviation map of a run with samples
                     (self.folder / name).unlink()
@@ -126,6 +136,9 @@ class Store:
             yield
         except (OSError, NotImplementedError) as error:  # the second is filelock's, on a file system without locks
             raise OutputError(f"{self.folder}: cannot write ({error}); free space or choose another folder") from error
+
+    def _write_record(self, stage: Callable[[Writer], Path], record: Record) -> None:
+        _move(stage(bytes_writer(json_bytes(asdict(record)))), self._record_path(record.output))
 
     def _lock(self, key: str) -> FileLock:
         return FileLock(self.work / f"{key}.lock")

@@ -1,44 +1,31 @@
 """The whole output folder as one table, and as one page of thumbnails with the cases that need a look first."""
 
 import base64
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from html import escape
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ptrt.runtime.cohort.planning import Plan
+from ptrt.runtime.cohort.planning import Gap, Plan
 from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, SKIPPED, Record
+from ptrt.runtime.cohort.request import code_hash
 from ptrt.runtime.cohort.store import Store
 from ptrt.runtime.core.errors import OutputError
 from ptrt.runtime.core.files import check_output
 from ptrt.runtime.core.tables import csv_bytes
-from ptrt.runtime.formats.names import scan_stem
+from ptrt.runtime.core.tasks import display
 
 TABLE, PAGE = "summary.csv", "summary.html"
+LACKING = "lacking"
+OUTDATED = "another version of ptrt made it, and this command does not make it again; make it again or delete it"
 _REPORTED = ("source_basis", "source_probability", "brain_ml", "skull_stripped", "backend", "precision", "device")
 COLUMNS = (
     *("status", "output", "source", "from", "to", "reason", "doubts", "mask"),
     *_REPORTED,
-    *("samples", "seed", "model_hash", "seconds"),
+    *("samples", "seed", "model_hash", "seconds", "other_sources", "left_out", "notes", "sd"),
 )
 _PAGE_START = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="ptrt batch">\n'
 _SIGNATURES = {TABLE: ",".join(COLUMNS[:5]).encode(), PAGE: _PAGE_START.encode()}
-_HEAD = """\
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>ptrt cohort</title>
-<style>
-body { margin: 24px; background: #15171a; color: #e4e6e9; font: 14px/1.4 system-ui, sans-serif }
-h1 { margin: 0 } h2 { margin: 28px 0 10px; font-size: 17px } small, .lead { color: #a3a9b1 }
-.cards { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(220px, 1fr)) }
-figure { margin: 0; background: #22252a; border: 2px solid #22252a; border-radius: 6px; overflow: hidden }
-figure.doubtful { border-color: #e0a030 } .doubt { color: #f0bc60 } .failed { color: #ff9088 }
-img { display: block; width: 100%; aspect-ratio: 5 / 9; object-fit: contain; background: #000 }
-figcaption { padding: 8px } figcaption > * { display: block } figcaption, li { overflow-wrap: anywhere }
-details { margin-top: 20px } summary { cursor: pointer }
-</style>
-<h1>ptrt cohort</h1>
-"""
 
 
 def check_summary_files(out: Path) -> None:
@@ -53,7 +40,12 @@ def check_summary_files(out: Path) -> None:
 
 def folder_records(store: Store, plan: Plan) -> list[Record]:
     """Every shard's, and the finished scans of other commands too, in the order in which to look at them."""
-    records = {record.output: record for record in store.finished_records()}
+    records = {
+        record.output: record
+        if record.recipe.get("code") == code_hash()
+        else replace(record, doubts=[OUTDATED, *record.doubts])
+        for record in store.finished_records()
+    }
     records |= {case.output(target): store.standing(case, target) for case in plan.cases for target in case.targets}
 
     def urgency(record: Record) -> tuple[int, int, float, str]:
@@ -63,73 +55,63 @@ def folder_records(store: Store, plan: Plan) -> list[Record]:
     return sorted(records.values(), key=urgency)
 
 
-def table_bytes(records: Sequence[Record]) -> bytes:
-    return csv_bytes(COLUMNS, map(_row, records))
+def gaps(plan: Plan, records: Sequence[Record]) -> list[Gap]:
+    """What subjects lack and did not get, other than by a failure."""
+    skipped = (record for record in records if record.status == SKIPPED)
+    return plan.unserved + [
+        Gap(record.source, record.recipe["to"], record.reason)
+        for record in skipped
+        if record.reason != f"the image is {display(record.recipe['to'])}"
+    ]
+
+
+def table_bytes(plan: Plan, records: Sequence[Record]) -> bytes:
+    lacking = (
+        {"status": LACKING, "source": gap.subject, "to": gap.target, "reason": gap.reason} for gap in plan.unserved
+    )
+    return csv_bytes(COLUMNS, [*map(_row, records), *lacking])
 
 
 def write_page(store: Store, plan: Plan, records: Sequence[Record], path: Path) -> None:
     """Streamed, so that a cohort's thumbnails are never in memory together."""
+    from jinja2 import StrictUndefined, Template
+
+    def thumbnail(record: Record) -> str | None:
+        with suppress(FileNotFoundError):
+            return base64.b64encode(store.thumbnail_path(record.output).read_bytes()).decode()
+        return None
+
+    def having(status: str) -> list[Record]:
+        return [record for record in records if record.status == status]
+
+    text = Path(__file__).with_name(PAGE).read_text(encoding="utf-8")
+    parts = Template(text, autoescape=True, trim_blocks=True, undefined=StrictUndefined).generate(
+        thumbnail=thumbnail,
+        doubtful=[record for record in having(DONE) if record.doubts],
+        plain=[record for record in having(DONE) if not record.doubts],
+        failures=[(record.output, f"from {record.source}: {record.reason}") for record in having(FAILED)],
+        pending=[(record.output, f"from {record.source}") for record in having(PENDING)],
+        gaps=[(gap.subject, f"{display(gap.target)}; {gap.reason}") for gap in gaps(plan, records)],
+        without_t1c=[(subject, "") for subject in plan.without_t1c],
+        ignored=plan.ignored,
+    )
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-        stream.writelines(_page(store, plan, records))
+        stream.writelines(parts)
 
 
 def _row(record: Record) -> dict[str, object]:
+    report = record.report
     return {
-        **record.recipe,
-        **{column: record.report[column] for column in _REPORTED if record.report},
+        **{column: value for column, value in record.recipe.items() if column in COLUMNS},
+        **{column: report[column] for column in _REPORTED if report},
         "status": record.status,
         "output": record.output,
         "source": record.source,
-        "from": record.report.get("source", record.recipe["from"]),
+        "from": "+".join(report.get("sources", [report["source"]])) if report else record.recipe["from"],
         "reason": record.reason,
         "doubts": "; ".join(record.doubts),
-        "seconds": round(sum(record.report["timings"].values()), 3) if record.report else None,
+        "seconds": round(sum(report["timings"].values()), 3) if report else None,
+        "other_sources": "; ".join(record.others),
+        "left_out": "; ".join(f"{name} ({reason})" for name, reason in record.left_out.items()),
+        "notes": "; ".join(record.notes),
     }
-
-
-def _page(store: Store, plan: Plan, records: Sequence[Record]) -> Iterator[str]:
-    counts = Counter(record.status for record in records)
-    done = [record for record in records if record.status == DONE]
-    doubtful = [record for record in done if record.doubts]
-    yield _PAGE_START + _HEAD
-    yield (
-        f'<p class="lead">{counts[DONE]} made, {len(doubtful)} of them doubtful; {counts[FAILED]} failed; '
-        f"{counts[PENDING]} pending. Synthetic scans are for research, not for diagnosis. "
-        "The patient's left is on the left.</p>\n"
-    )
-    if failures := dict.fromkeys((record.source, record.reason) for record in records if record.status == FAILED):
-        yield f'<h2 class="failed">Failed</h2>\n{_list(list(failures))}'
-    for title, group in ("Doubtful", doubtful), ("No doubts raised", done[len(doubtful) :]):
-        if group:
-            yield f'<h2>{title} ({len(group)})</h2>\n<div class="cards">\n'
-            yield from (_card(record, store.thumbnail_path(record.output)) for record in group)
-            yield "</div>\n"
-    lists = {
-        "Pending": [(record.output, f"from {record.source}") for record in records if record.status == PENDING],
-        "Subjects without a source": [(subject, f"for {target.upper()}") for subject, target in plan.unserved],
-        "Images not used": plan.ignored,
-    }
-    for title, entries in lists.items():
-        if entries:
-            yield f"<details><summary>{title} ({len(entries)})</summary>\n{_list(entries)}</details>\n"
-
-
-def _list(entries: Sequence[tuple[str, str]]) -> str:
-    return "<ul>\n" + "".join(f"<li><b>{escape(name)}</b>: {escape(text)}</li>\n" for name, text in entries) + "</ul>\n"
-
-
-def _card(record: Record, thumbnail: Path) -> str:
-    report = record.report
-    try:
-        encoded = base64.b64encode(thumbnail.read_bytes()).decode()
-        picture = f'<img alt="Source and result at three levels" src="data:image/jpeg;base64,{encoded}">'
-    except FileNotFoundError:
-        picture = "<small>Its thumbnail was deleted.</small>"
-    facts = f"from {record.source}; brain {report['brain_ml']:.0f} mL"
-    facts += "; skull stripped by deepbet" * report["skull_stripped"]
-    facts += "; contrast told from the image" * (report["source_basis"] == "image")
-    doubts = "".join(f'<span class="doubt">{escape(doubt)}</span>' for doubt in record.doubts)
-    return (
-        f'<figure class="{"doubtful" if doubts else "plain"}">{picture}<figcaption>'
-        f"<b>{escape(scan_stem(Path(record.output)))}</b>{doubts}<small>{escape(facts)}</small></figcaption></figure>\n"
-    )

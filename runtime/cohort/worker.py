@@ -11,29 +11,31 @@ import numpy as np
 from nibabel import Nifti1Image
 from PIL import Image
 
-from ptrt.runtime.bundle.identification import SURE
+from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.cohort import bids
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.records import DONE, FAILED, SKIPPED, Record, Stamp, input_files, pending_record, stamp
-from ptrt.runtime.cohort.request import ModelChoice, Request
+from ptrt.runtime.cohort.request import ModelChoice, Request, code_hash
 from ptrt.runtime.cohort.store import Occupied, Store, Writer, bytes_writer
-from ptrt.runtime.core.errors import BundleError, InputError, PtrtError
-from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError, OutOfMemory, PtrtError
+from ptrt.runtime.core.tasks import Task, display
 from ptrt.runtime.formats.nifti_writing import write_nifti
-from ptrt.runtime.formats.sources import read_source
+from ptrt.runtime.formats.sources import Source, read_source
 from ptrt.runtime.imaging.pictures import scan_picture
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import Synthesis, Timings
 from ptrt.runtime.synthesizer import Synthesizer
 
-USUAL_BRAIN_ML = (800, 2100)
 MOST_SCANS_AT_ONCE = 8
+_NO_MEMORY = "ran out of memory; run the same command again, with more memory or fewer --threads"
 
 
 class Worker:
     """One loaded model. Threads that call `process` take turns at it, and read and write while they wait."""
 
     def __init__(self, model: ModelChoice, notify: Callable[[str], None]) -> None:
+        if model.code != code_hash():
+            raise BackendUnavailable("a worker has another version of ptrt than the run; install the same on each")
         self._synthesizer = Synthesizer(
             model.folder,
             backend=model.backend,
@@ -57,6 +59,8 @@ class Worker:
                 job, inputs = self._read(request, case)
             except InputError as error:
                 return fail(request, case, str(error))
+            except (OutOfMemory, MemoryError):
+                return fail(request, case, _NO_MEMORY)
             except PtrtError:
                 raise
             except Exception as error:  # whatever one odd file sets off must not cost the rest of the cohort
@@ -65,8 +69,10 @@ class Worker:
             for target in case.targets:
                 try:
                     records.append(self._make(request, case, target, job, inputs))
-                except Occupied as error:
+                except (Occupied, InputError) as error:
                     records += fail(request, replace(case, targets=(target,)), str(error))
+                except (OutOfMemory, MemoryError):
+                    records += fail(request, replace(case, targets=(target,)), _NO_MEMORY)
             return records
 
     def close(self) -> None:
@@ -80,25 +86,39 @@ class Worker:
         with timings.of("read"):
             # Stamped first, so that a file which changes meanwhile is redone next time.
             inputs = [stamp(path) for path in input_files(request, case)]
-            given = replace(read_source(request.root / case.scan.path, case.mask), named=case.scan.contrast)
-        return self._synthesizer.prepare(given, source=request.source, timings=timings), inputs
+            given = _source(request, case.scan, case.mask)
+            others = [(None, _source(request, scan)) for scan in case.others]
+        return self._synthesizer.prepare(given, others=others, source=request.source, timings=timings), inputs
 
     def _make(self, request: Request, case: Case, target: str, job: Job, inputs: list[Stamp]) -> Record:
-        store, task = Store(request), Task(job.identity.contrast, target)
-        record = replace(pending_record(request, case, target), inputs=inputs)
-        if task not in self._synthesizer.bundle.network.tasks:
-            lack = "" if task.source == target else f", and the model has no {task}"
-            return store.publish(
-                replace(record, status=SKIPPED, reason=f"the image is {task.source.upper()}{lack}"), {}
-            )
+        store, record = Store(request), replace(pending_record(request, case, target), inputs=inputs)
+        if reason := self._why_skipped(job, target):
+            return store.publish(replace(record, status=SKIPPED, reason=reason), {})
         store.check_free(record.output, [record.output])  # before the network's time is spent
         with self._turn:
-            result = self._synthesizer.finish(replace(job, task=task), samples=request.samples, seed=request.seed)
+            result = self._synthesizer.finish(
+                job, target=target, sd=request.sd, samples=request.samples, seed=request.seed
+            )
         with result.timings.of("thumbnail"):
             picture = thumbnail(result)
-        report = {**result.report(), "notes": [request.shorten(note) for note in result.notes]}
-        record = replace(record, status=DONE, doubts=_doubts(job), report=report)
+        doubts, notes = ([request.shorten(text) for text in texts] for texts in (result.doubts, result.notes))
+        record = replace(
+            record, status=DONE, doubts=doubts, report=result.report() | {"doubts": doubts, "notes": notes}
+        )
         return store.publish(record, _files(case, result), picture)
+
+    def _why_skipped(self, job: Job, target: str) -> str | None:
+        """Only the image told this scan's contrast, so the plan could not know."""
+        seen = f"the image is {display(job.sources[0])}"
+        if target in job.sources:
+            return seen
+        task = Task.of(job.sources, target)
+        return None if task in self._synthesizer.bundle.network.tasks else f"{seen}, and the model has no {task} task"
+
+
+def _source(request: Request, scan: Entry, mask: Path | None = None) -> Source:
+    """The catalogue's contrast stands, since it has seen the names of the subject's other scans."""
+    return replace(read_source(request.root / scan.path, mask, slices=scan.slices), named=scan.contrast)
 
 
 def fail(request: Request, case: Case, reason: str) -> list[Record]:
@@ -110,18 +130,18 @@ def fail(request: Request, case: Case, reason: str) -> list[Record]:
 def thumbnail(result: Synthesis) -> bytes:
     """As JPEG, a third of the size, since one page holds a whole cohort's."""
     scan, encoded = result.input.scan, BytesIO()
-    volumes = {f"real {result.source.upper()}": scan.voxels}
-    volumes[f"synth. {result.target.upper()}"] = np.asarray(result.image.dataobj)
+    volumes = {f"real {display(result.source)}": scan.voxels}
+    volumes[f"synth. {display(result.target)}"] = np.asarray(result.image.dataobj)
     Image.open(BytesIO(scan_picture(volumes, scan.affine, zoom=0.75))).save(encoded, "JPEG", quality=80)
     return encoded.getvalue()
 
 
 def _files(case: Case, result: Synthesis) -> dict[str, Writer]:
     files: dict[str, Writer] = {}
-    for name, image in zip(case.scan.result_names(result.target), (result.image, result.deviation), strict=True):
+    for name, image in zip(case.names[result.target], (result.image, result.deviation), strict=True):
         if image is not None:
-            if case.scan.is_bids:
-                sidecar = bids.sidecar(case.scan.path, result, deviation=image is result.deviation)
+            if case.is_bids:
+                sidecar = bids.sidecar([scan.path for scan in case.scans], result, deviation=image is result.deviation)
                 files[bids.sidecar_name(name)] = bytes_writer(sidecar)
             files[name] = partial(_write_image, result.timings, image)
     return files
@@ -130,14 +150,3 @@ def _files(case: Case, result: Synthesis) -> dict[str, Writer]:
 def _write_image(timings: Timings, image: Nifti1Image, path: Path) -> None:
     with timings.of("write"):
         write_nifti(image, path, compress=True)
-
-
-def _doubts(job: Job) -> list[str]:
-    doubts, identity, (least, most) = list(job.input.scan.notes), job.identity, USUAL_BRAIN_ML
-    if identity.doubt:
-        doubts.append(identity.doubt)
-    elif identity.probability < SURE:
-        doubts.append(f"the classifier is only {identity.probability:.0%} sure that it is {identity.contrast.upper()}")
-    if not least <= job.brain_ml <= most:
-        doubts.append(f"the brain measures {job.brain_ml:.0f} mL, and {least} to {most} is usual")
-    return doubts

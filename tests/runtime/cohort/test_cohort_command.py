@@ -35,7 +35,7 @@ main()
 """
 PLAIN_INSTALL = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "scipy", "jinja2", "skimage", "onnx", "dask", "distributed", "psutil"]))
+sys.modules.update(dict.fromkeys(["torch", "scipy", "skimage", "onnx", "dask", "distributed", "psutil"]))
 def hook(event, arguments):
     assert not event.startswith("socket.connect"), event
 sys.addaudithook(hook)
@@ -194,3 +194,23 @@ def test_dask_outlives_a_worker(root, unbroken, tmp_path):
     assert [log.read_text().count("ptrt loaded model") for log in logs] == [1, 1]
     assert "threads: 1" in logs[1].read_text()
     assert not list(out.rglob("*.part"))
+
+
+def test_dask_gives_up_once_its_last_worker_is_gone(root, tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    from ptrt.runtime import PtrtError
+    from ptrt.runtime.cohort import Cohort, executors
+
+    monkeypatch.setattr(executors, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(executors, "PATIENCE_SECONDS", 0.2)
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0", "processes": False}
+    said = []
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, local_directory=tmp_path, **local) as cluster:
+        cohort = Cohort(root, tmp_path / "out", source="t1")
+        with pytest.raises(PtrtError, match="all of its workers are gone"):
+            cohort.run(
+                scheduler=cluster.scheduler_address,
+                progress=lambda finished, total, records: finished and cluster.scale(0),
+                notify=said.append,
+            )
+    assert "has lost its last worker" in said[-1]

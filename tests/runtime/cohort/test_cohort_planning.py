@@ -5,22 +5,30 @@ from dataclasses import replace
 import nibabel as nib
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from layouts import TINY, lay_out
 
 from ptrt.runtime import BundleError, InputError, OutputError
 from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.cohort import Cohort
-from ptrt.runtime.core.tasks import PAPER_TASKS
-from ptrt.runtime.formats.nifti_writing import image_like
+from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, PAPER_TASKS
 
-TINY = nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.eye(4))
-SYNTHETIC = image_like(TINY, TINY.get_fdata(), "T2 from T1")
+ELSEWHERE = nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.diag([1, 1, 5, 1]))
 
 
-def lay_out(root, names, image=TINY):
-    for name in names.split():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        nib.save(image, root / (name if name.endswith((".nii", ".gz", ".hdr")) else f"{name}.nii.gz"))
-    return root
+@pytest.fixture(autouse=True)
+def tasks(monkeypatch):
+    """Sets the model's tasks, which are all of them at first."""
+    bundle = Bundle()
+    monkeypatch.setattr("ptrt.runtime.cohort.batch.Bundle", lambda folder: bundle)
+
+    def choose(tasks):
+        bundle.network = replace(bundle.network, tasks=tasks)
+
+    choose(ALL_TASKS)
+    return choose
 
 
 @pytest.fixture
@@ -29,23 +37,31 @@ def plan(tmp_path):
 
 
 def made(plan):
-    """Output to source, without suffixes."""
-    pairs = ((case.output(target), case.scan.path.name) for case in plan.cases for target in case.targets)
-    return {output.removesuffix(".nii.gz"): source.removesuffix(".nii.gz") for output, source in pairs}
+    """Output to sources, without suffixes."""
+    return {
+        case.output(target).removesuffix(".nii.gz"): " ".join(scan.stem for scan in case.scans)
+        for case in plan.cases
+        for target in case.targets
+    }
+
+
+def gaps(plan):
+    return [gap[:2] for gap in plan.unserved]
 
 
 def masks(plan):
     return {case.scan.path.as_posix(): case.problem or (case.mask and case.mask.name) for case in plan.cases}
 
 
-def test_each_lacking_contrast_comes_from_the_best_source(plan):
-    assert made(plan("a_t1 a_t2 b_t2 b_flair c_t1 c_flair d_flair e_t1 e_t2 e_flair")) == {
-        "a_flair": "a_t2",
-        "b_t1": "b_t2",
-        "c_t2": "c_t1",
-        "d_t1": "d_flair",
-        "d_t2": "d_flair",
+def test_each_lacking_contrast_comes_from_all_that_the_subject_has(plan):
+    found = plan("a_t1 a_t2 b_t2 b_flair b_t1ce c_t1 c_flair d_t1ce e_t1 e_t2 e_flair")
+    assert made(found) == {
+        "a_flair": "a_t2 a_t1",
+        "b_t1": "b_t2 b_flair b_t1ce",
+        "c_t2": "c_t1 c_flair",
+        **dict.fromkeys(["d_t1", "d_t2", "d_flair"], "d_t1ce"),
     }
+    assert (found.without_t1c, found.unserved) == (["a", "c", "e"], [])
 
 
 @pytest.mark.parametrize(
@@ -53,23 +69,57 @@ def test_each_lacking_contrast_comes_from_the_best_source(plan):
     [
         ({"source": "t1", "target": "flair"}, {"a_flair": "a_t1"}, [("b", "flair")]),
         ({"source": "t1"}, {"a_t2": "a_t1"}, [("b", "t2")]),
-        ({"target": "t2"}, {"a_t2": "a_t1", "b_t2": "b_flair"}, []),
+        ({"target": "t2"}, {"a_t2": "a_t1 a_flair", "b_t2": "b_flair"}, []),
+        ({"fill": "T1CE, t2"}, {"a_t1ce": "a_t1 a_t2 a_flair", "b_t1ce": "b_flair", "b_t2": "b_flair"}, []),
+        ({"fill": ["t1c"], "source": "t2"}, {"a_t1ce": "a_t2"}, [("b", "t1c")]),
     ],
 )
-def test_a_named_task_runs_even_where_the_target_exists(plan, choices, expected, unserved):
+def test_named_tasks_run_for_everyone_and_fill_where_lacking(plan, choices, expected, unserved):
     found = plan("a_t1 a_t2 a_flair b_flair", **choices)
-    assert (made(found), found.unserved) == (expected, unserved)
+    assert (made(found), gaps(found)) == (expected, unserved)
 
 
-def test_only_the_models_own_tasks_are_planned(plan, monkeypatch):
-    bundle = Bundle()
-    bundle.network = replace(bundle.network, tasks=PAPER_TASKS[:2])
-    monkeypatch.setattr("ptrt.runtime.cohort.batch.Bundle", lambda folder: bundle)
+def test_a_model_with_single_sources_says_what_it_leaves_out(plan, tasks):
+    tasks(PAPER_TASKS[:2])
     found = plan("a_t1 a_flair b_t2")
-    assert (made(found), found.unserved) == ({"a_t2": "a_t1", "b_flair": "b_t2"}, [("b", "t1")])
-    for choices in {"target": "t1"}, {"source": "flair"}:
+    assert (made(found), gaps(found)) == ({"a_t2": "a_t1", "b_flair": "b_t2"}, [("b", "t1")])
+    assert found.cases[0].left_out == (("a_flair.nii.gz", "the model has no T1+FLAIR->T2 task"),)
+    for choices in {"target": "t1"}, {"source": "flair"}, {"fill": "t1c"}:
         with pytest.raises(BundleError, match="choose from T1->T2, T2->FLAIR"):
             plan("", **choices)
+
+
+def test_the_largest_set_on_one_grid_is_used(plan, tmp_path):
+    lay_out(tmp_path / "in", "a_t1 b_t1", ELSEWHERE)
+    found = plan("a_flair a_t1ce b_flair")
+    assert made(found) == {"a_t2": "a_flair a_t1ce", "b_t2": "b_t1"}
+    assert [(name, reason.split(";")[0]) for case in found.cases for name, reason in case.left_out] == [
+        ("a_t1.nii.gz", "it is not on the grid of a_flair.nii.gz"),
+        ("b_flair.nii.gz", "it is not on the grid of b_t1.nii.gz"),
+    ]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.dictionaries(st.sampled_from(CONTRASTS), st.booleans(), min_size=1))
+def test_every_scan_is_used_or_accounted_for(tmp_path_factory, grids):
+    root = tmp_path_factory.mktemp("exam")
+    for contrast, elsewhere in grids.items():
+        lay_out(root, f"a_{contrast}", ELSEWHERE if elsewhere else TINY)
+    cases = Cohort(root, root / "out", fill=CONTRASTS).cases
+    assert sorted(target for case in cases for target in case.targets) == sorted({*CONTRASTS} - grids.keys())
+    for case in cases:
+        assert len({grids[scan.contrast] for scan in case.scans}) == 1 and 2 * len(case.scans) >= len(grids)
+        assert sorted([scan.path.name for scan in case.scans] + [*dict(case.left_out)]) == sorted(
+            path.name for path in root.iterdir()
+        )
+
+
+def test_a_contrast_that_lies_there_unread_is_not_made(plan):
+    found = plan("a_t1 a_t2.mnc b_t1 b_t2.nrrd b_flair c_t1.PAR")
+    assert made(found) == {"a_flair": "a_t1"}
+    assert gaps(found) == [("a", "t2"), ("c", "t1"), ("c", "t2"), ("c", "flair")]
+    assert "a_t2.mnc is one, but is not used: ptrt does not read MINC" in found.unserved[0].reason
+    assert [name for name, _ in found.cases[0].left_out] == ["a_t2.mnc"]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +133,11 @@ def test_only_the_models_own_tasks_are_planned(plan, monkeypatch):
         ("p1/T2", "p1/T1 p1/FLAIR"),
         ("t1/p1 t2/p1", "p1_flair"),
         ("pair_t1.hdr", "pair_t2 pair_flair"),
+        ("A_T2_FLAIR", "A_T1 A_T2"),
+        ("A-t1c", "A-t1n A-t2w A-t2f"),
+        ("A_T1_post", "A_t1 A_t2 A_flair"),
+        ("sub-1_ce-gad_T1w", "sub-1_T1w sub-1_T2w sub-1_FLAIR"),
+        ("P/5_t1_mprage_sag", "P/t2 P/flair"),
         ("scan7", "scan7_t1 scan7_t2 scan7_flair"),
     ],
 )
@@ -92,34 +147,29 @@ def test_results_are_spelt_as_their_sources_are(plan, given, expected):
     assert len(found.cases) == 1
 
 
-def test_other_images_are_never_sources(plan, tmp_path):
-    lay_out(tmp_path / "in", "A/A_t2", SYNTHETIC)
-    found = plan(
-        "A/A_t1 A/A_t1ce A/A_seg A/A_adc A/._A_flair A/A_flair_synth A/W39_Segm B/B-t1c C/t1 C/t2 C/flair C/dwi "
-        "t1ce/D synthetic/E_t1 derivatives/F_t1 .trash/G_t1"
-    )
-    assert made(found) == {"A/A_t2": "A_t1", "A/A_flair": "A_t1"}
-    assert {name.removesuffix(".nii.gz"): reason for name, reason in found.ignored} == {
-        **dict.fromkeys(["A/A_t2", "A/A_flair_synth", "synthetic/E_t1"], "synthetic"),
-        **dict.fromkeys(["A/A_t1ce", "B/B-t1c", "t1ce/D"], "contrast-enhanced"),
-        **dict.fromkeys(["A/A_seg", "A/W39_Segm"], "a mask or label map"),
-        **dict.fromkeys(["A/A_adc", "C/dwi"], "another image of a subject whose scans are named"),
-    }
-
-
 def test_bids_fills_in_each_session_and_keeps_entities(plan):
-    a, b = "sub-01/ses-a/anat/sub-01_ses-a", "sub-01/ses-b/anat/sub-01_ses-b"
+    a, b, c = "sub-01/ses-a/anat/sub-01_ses-a", "sub-01/ses-b/anat/sub-01_ses-b", "sub-02/anat/sub-02"
     found = plan(
-        f"{a}_run-1_T1w {a}_run-2_T1w {a}_acq-3d_FLAIR {a}_ce-gad_T1w {a}_ce-gad_T2w {a}_part-phase_T1w {a}_PDw "
-        f"{b}_T1w {b}_acq-hi_desc-preproc_T2w {b}_desc-synth_FLAIR sub-01/ses-b/func/sub-01_ses-b_task-x_bold "
-        "sourcedata/x_t1 derivatives/other/sub-02/anat/sub-02_T1w"
+        f"{a}_run-1_T1w {a}_run-2_T1w {a}_run-1_FLAIR {a}_run-2_FLAIR {a}_part-phase_T1w {a}_PDw "
+        f"{b}_T1w {b}_ce-gad_T1w {b}_acq-hi_desc-preproc_T2w {b}_desc-synth_FLAIR {c}_acq-gad_run-1_T1w "
+        "sub-01/ses-b/func/sub-01_ses-b_task-x_bold sourcedata/x_t1 derivatives/other/sub-02/anat/sub-02_T1w",
+        fill="t1c,t2,flair",
     )
+    runs = {run: f"sub-01_ses-a_run-{run}_T1w sub-01_ses-a_run-{run}_FLAIR" for run in (1, 2)}
     assert made(found) == {
-        f"{a}_run-1_desc-synth_T2w": "sub-01_ses-a_run-1_T1w",
-        f"{a}_run-2_desc-synth_T2w": "sub-01_ses-a_run-2_T1w",
-        f"{b}_acq-hi_desc-synth_FLAIR": "sub-01_ses-b_acq-hi_desc-preproc_T2w",
+        **{f"{a}_run-{run}_desc-synth_T2w": sources for run, sources in runs.items()},
+        **{f"{a}_ce-synth_run-{run}_desc-synth_T1w": sources for run, sources in runs.items()},
+        f"{b}_acq-hi_desc-synth_FLAIR": "sub-01_ses-b_acq-hi_desc-preproc_T2w sub-01_ses-b_T1w sub-01_ses-b_ce-gad_T1w",
+        **{f"{c}_run-1_desc-synth_{suffix}": "sub-02_acq-gad_run-1_T1w" for suffix in ("T2w", "FLAIR")},
     }
-    assert len(found.ignored) == 5
+    assert len(found.ignored) == 4
+
+
+def test_each_scan_meets_only_its_own_subject_s_masks(plan, monkeypatch):
+    fit, tried = Masks._fit, []
+    monkeypatch.setattr(Masks, "_fit", lambda *arguments: tried.append(1) or fit(*arguments))
+    found = plan(" ".join(f"s{index}_t1 s{index}_brain_mask" for index in range(30)))
+    assert len({case.mask for case in found.cases}) == len(tried) == 30
 
 
 def test_two_scans_for_one_result_fail_that_case_alone(plan):
@@ -181,9 +231,12 @@ def test_someone_elses_summary_or_dataset_is_refused(plan, tmp_path, name):
     ("names", "choices", "message"),
     [
         ("", {}, "no such folder"),
-        ("a_seg", {}, "holds no real T1, T2 or FLAIR scan .left out: a mask"),
-        ("a_t2", {"source": "t1"}, "no subject has a source for T1->T2"),
+        ("a_seg", {}, "holds no real T1, T1c, T2 or FLAIR scan .left out: a mask"),
+        ("a_t2", {"source": "t1"}, "no subject has a source for T2 .a: it has no T1"),
         ("a_t1", {"source": "t1", "target": "t1"}, "two different contrasts"),
+        ("a_t1", {"fill": "t2,adc"}, "no contrast 'adc'"),
+        ("a_t1", {"fill": ""}, "names no contrast"),
+        ("a_t1", {"fill": "t2", "target": "t2"}, "choose one"),
         ("a_t1", {"samples": 1}, "samples must be"),
         ("a_t1", {"shard": (3, 2)}, "no shard 3/2"),
         ("a_t1", {"shard": (0, 0)}, "no shard 0/0"),
@@ -199,4 +252,4 @@ def test_shards_split_the_plan_evenly_whichever_way_they_are_counted(tmp_path, f
     root = lay_out(tmp_path / "in", " ".join(f"{name}_t1" for name in "abcdefg"))
     shards = [Cohort(root, tmp_path / "out", shard=(first + index, 3)).cases for index in range(3)]
     assert sorted(map(len, shards)) == [2, 2, 3]
-    assert sorted(case.scan.subject for shard in shards for case in shard) == list("abcdefg")
+    assert sorted(case.scan.stem[0] for shard in shards for case in shard) == list("abcdefg")

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
 import weakref
 from functools import cache
@@ -20,8 +21,10 @@ from phantoms import phantom
 from ptrt.runtime import BackendUnavailable, BundleError, OutputError, Synthesizer
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.manifest import BUNDLED, manifest_hash
-from ptrt.runtime.cohort import Cohort, store
+from ptrt.runtime.cohort import Cohort, batch, store, summary, worker
+from ptrt.runtime.core.errors import OutOfMemory
 
+RELEASED = Path(__file__).parents[2] / "released/cohort-2.tar.xz"
 TASK = {"source": "t1", "target": "t2"}
 
 
@@ -79,6 +82,112 @@ def test_results_are_those_of_synth_and_are_not_taken_for_real_ones(root, tmp_pa
     again = Cohort(root, out).run()
     assert (len(again.made), len(again.kept), len(again.records)) == (0, 2, 2)
     assert [case.scan.path.name for case in Cohort(root, tmp_path / "other").cases] == ["a_t1.nii.gz"]
+
+
+def test_several_sources_give_what_synth_gives_and_all_count_as_input(root, out, tmp_path):
+    put(root / "a_flair.nii.gz", "flair")
+    [record] = Cohort(root, out, sd=True).run().made
+    with Synthesizer() as synthesizer:
+        alone = synthesizer.run(root / "a_t1.nii.gz", others=[root / "a_flair.nii.gz"], sd=True)
+    for path in alone.save(tmp_path / "a_t2.nii.gz"):
+        assert (out / path.name).read_bytes() == path.read_bytes()
+    assert record.doubts == list(alone.doubts)
+    assert [(row["from"], row["other_sources"]) for row in table(out)] == [("t1+flair", "a_flair.nii.gz")]
+    assert not Cohort(root, out, sd=True).survey()[0] and Cohort(root, out).survey()[0]
+    put(root / "a_flair.nii.gz", "flair", seed=1)
+    assert Cohort(root, out, sd=True).survey()[0]
+
+
+def test_a_damaged_source_is_not_passed_over(root, out):
+    (root / "a_flair.nii.gz").write_text("not a scan")
+    [record] = Cohort(root, out).run().failed
+    assert record.reason.startswith("a_flair.nii.gz: ")
+
+
+def test_the_summary_tells_of_guesses_and_of_what_is_left_out_or_not_made(root, out):
+    nib.save(nib.Nifti1Image(small("flair").dataobj, np.diag([2, 2, 7, 1])), root / "a_flair.nii.gz")
+    (root / "a_t2.mnc").touch()
+    outcome = Cohort(root, out, fill="t1c,t2").run()
+    assert [gap[:2] for gap in outcome.lacking] == [("a", "t2")]
+    made, lacking = table(out)
+    assert (made["output"], made["from"], lacking["status"], lacking["to"]) == ("a_t1ce.nii.gz", "t1", "lacking", "t2")
+    page = (out / "summary.html").read_text()
+    for column, text in ("notes", "is a guess"), ("left_out", "it is not on the grid of a_t1.nii.gz"):
+        assert text in made[column] and text in page
+    assert "<b>a</b>: T2; a_t2.mnc is one" in page
+    assert list(json.loads((out / "ptrt-records/a_t1ce.json").read_text())["left_out"]) == [
+        "a_flair.nii.gz",
+        "a_t2.mnc",
+    ]
+
+
+def test_a_dicom_exam(tmp_path, out, seen):
+    pytest.importorskip("pydicom")
+    from dicom_series import classic_slices, save_slices
+
+    for contrast in ("t1", "flair"):
+        tags = {"StudyInstanceUID": "1.2", "SeriesDescription": f"Ax {contrast}", "EchoTime": None}
+        save_slices(classic_slices(small(contrast), **tags), tmp_path / "in/P1", contrast[0] + "{:02}")
+    [record] = Cohort(tmp_path / "in", out).run().made
+    assert (record.output, record.source, record.others) == ("P1/t2.nii.gz", "P1/t01", ["P1/f01"])
+    assert np.allclose(nib.load(out / record.output).affine, small().affine)
+    assert not Cohort(tmp_path / "in", out).survey()[0]
+    assert not any(b"MRN4711" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("place", ["prepare", "finish"])
+@pytest.mark.parametrize("error", [MemoryError, OutOfMemory])
+def test_running_out_of_memory_fails_one_case(root, out, monkeypatch, place, error):
+    put(root / "b_t1.nii.gz")
+    real, errors = getattr(Synthesizer, place), iter([error("no room")])
+
+    def once(*arguments, **options):
+        for raised in errors:
+            raise raised
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(Synthesizer, place, once)
+    outcome = Cohort(root, out, **TASK).run()
+    assert (len(outcome.made), [record.reason[:17] for record in outcome.failed]) == (1, ["ran out of memory"])
+
+
+def test_another_study_is_refused_and_a_moved_one_resumes(tmp_path, out, seen):
+    name = "sub-01/anat/sub-01_T1w.nii.gz"
+    put(tmp_path / "a" / name), put(tmp_path / "b" / name, seed=1), put(tmp_path / "c" / name.replace("01", "02"))
+    Cohort(tmp_path / "a", out, **TASK).run()
+    for other, choices in ("b", {**TASK, "overwrite": True}), ("b", {"target": "flair"}), ("c", TASK):
+        with pytest.raises(OutputError, match="holds another study's results"):
+            Cohort(tmp_path / other, out, **choices)
+    moved = shutil.copytree(tmp_path / "a", tmp_path / "moved")
+    assert len(Cohort(moved, out, **TASK).run().kept) == 1
+    put(moved / name, seed=1)
+    assert len(Cohort(moved, out, **TASK).run().made) == 1
+
+
+def test_another_version_s_results_are_made_again_or_doubted(root, out, monkeypatch):
+    Cohort(root, out).run()
+    for module in (batch, summary, worker):
+        monkeypatch.setattr(module, "code_hash", lambda: "fixed")
+    outcome = Cohort(root, out, **TASK).run()
+    assert outputs(outcome.made) == ["a_t2.nii.gz"]
+    assert [record.output for record in outcome.records if summary.OUTDATED in record.doubts] == ["a_flair.nii.gz"]
+
+
+def test_a_folder_of_release_0_2_0_resumes(tmp_path, seen):
+    """That release made sub-01 a FLAIR, and sub-02 a T2 with `--samples 2`."""
+    shutil.unpack_archive(RELEASED, tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+    root, out = tmp_path / "study", tmp_path / "out"
+    before = {path.name for path in out.rglob("*.nii.gz")}
+    outcome = Cohort(root, out, target="t2").run()
+    assert (len(outcome.made), outcome.failed) == (2, [])
+    assert [record.output for record in outcome.records if summary.OUTDATED in record.doubts] == [
+        "sub-01/anat/sub-01_desc-synth_FLAIR.nii.gz"
+    ]
+    assert {path.name for path in out.rglob("*.nii.gz")} ^ before == {
+        "sub-01_desc-synth_T2w.nii.gz",
+        "sub-02_desc-synthsd_T2w.nii.gz",
+    }
+    assert len(Cohort(root, out, target="t2").run().kept) == 2
 
 
 def test_the_classifier_names_what_the_name_does_not(root, out, seen):
@@ -202,7 +311,7 @@ def test_the_model_loads_once_and_few_scans_are_held_at_a_time(root, out, monkey
 
     def counting(self, *arguments, **options):
         job = prepare(self, *arguments, **options)
-        held.add(job.prepared), counts.append(len(held)), models.add(self)
+        held.add(job.grid), counts.append(len(held)), models.add(self)
         return job
 
     monkeypatch.setattr(Synthesizer, "prepare", counting)
@@ -243,14 +352,17 @@ def derivative(tmp_path_factory):
     for name in ("sub-01/ses-a/anat/sub-01_ses-a_run-1", "sub-02/ses-a/anat/sub-02_ses-a_acq-x_space-study_res-2"):
         put(root / f"{name}_T1w.nii.gz"), put(root / f"{name}_T2w.nii.gz", "t2")
     Cohort(root, root / "derivatives/ptrt", **TASK, samples=2, seed=4).run()
+    Cohort(root, root / "derivatives/ptrt", fill="t1c").run()
     return root / "derivatives/ptrt"
 
 
 def test_a_bids_sidecar_leads_back_to_its_source(derivative):
     folder = derivative / "sub-01/ses-a/anat"
-    assert sorted(path.name.removeprefix("sub-01_ses-a_run-1_") for path in folder.iterdir()) == [
+    assert sorted(path.name.removeprefix("sub-01_ses-a_run-1_") for path in folder.glob("*T2w*")) == [
         f"desc-{kind}_T2w.{suffix}" for kind in ("synth", "synthsd") for suffix in ("json", "nii.gz")
     ]
+    guess = json.loads((folder / "sub-01_ses-a_ce-synth_run-1_desc-synth_T1w.json").read_text())
+    assert "is a guess" in guess["Description"] and [uri[-10:-7] for uri in guess["Sources"]] == ["T1w", "T2w"]
     sidecar = json.loads((folder / "sub-01_ses-a_run-1_desc-synth_T2w.json").read_text())
     assert sidecar["Sources"] == ["bids:source:sub-01/ses-a/anat/sub-01_ses-a_run-1_T1w.nii.gz"]
     assert (sidecar["Synthesis"]["Samples"], sidecar["Synthesis"]["Seed"]) == (2, 4)
@@ -281,7 +393,8 @@ def test_results_pair_in_eval(derivative):
     from ptrt.evaluation.pairing import pair_folders
 
     pairing = pair_folders(derivative.parents[1], [derivative])
-    assert ([pair.contrast for pair in pairing.pairs], pairing.unpaired, pairing.failed) == (["t2", "t2"], [], [])
+    assert ([pair.contrast for pair in pairing.pairs], pairing.failed) == (["t2", "t2"], [])
+    assert all("ce-synth" in remark.file for remark in pairing.unpaired)
 
 
 def test_a_real_scan_without_a_name_is_recognised(real_data, tmp_path):

@@ -1,0 +1,92 @@
+"""Which of a session's scans a contrast is made from, and why any other is left out."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ptrt.runtime.catalogue.listing import Entry
+from ptrt.runtime.catalogue.sessions import Session
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.tasks import BEST_SOURCES, ENHANCED, Task, display
+from ptrt.runtime.formats.names import entities
+from ptrt.runtime.imaging.scan import Scan, same_grid
+
+MOST_SCANS = 64  # of one session; every pair of them is compared
+
+
+class Choice(NamedTuple):
+    scan: Entry
+    """It gives the result its grid, its brain and its name."""
+    others: tuple[Entry, ...] = ()
+    left_out: tuple[tuple[str, str], ...] = ()
+    """The session's scans that are not used, each with the reason."""
+
+
+class Chooser:
+    """For one session. Headers are read only where there is a choice to make."""
+
+    def __init__(self, root: Path, session: Session, tasks: Collection[Task]) -> None:
+        if len(session.scans) > MOST_SCANS:
+            raise InputError(
+                f"{root / str(session)}: has over {MOST_SCANS} scans for one subject; "
+                "give each subject a folder, or start each file's name with the subject's"
+            )
+        self._root, self._session, self._tasks = root, session, tasks
+        self._grids: dict[Entry, Scan | None] = {}
+
+    def choices(self, target: str) -> list[Choice]:
+        """One for each run of the best contrast in the largest set of sources that share a grid."""
+        order = sorted(BEST_SOURCES[target], key=lambda contrast: contrast == ENHANCED)
+        scans = [scan for scan in self._session.scans if scan.contrast in order]
+        options = {scan: sets for scan in scans if (sets := list(self._sets(scan, scans, order, target)))}
+
+        def merit(chosen: tuple[Entry, ...]) -> tuple[int, list[int]]:
+            return len(chosen), [-order.index(str(scan.contrast)) for scan in chosen]
+
+        best = [max(sets, key=merit) for sets in options.values()]
+        leading = max(best, key=merit)[0].contrast if best else None
+        return [
+            Choice(first, tuple(rest), tuple(self._left_out(first, rest, scans, target)))
+            for first, *rest in best
+            if first.contrast == leading
+        ]
+
+    def _sets(self, first: Entry, scans: list[Entry], order: list[str], target: str) -> Iterator[tuple[Entry, ...]]:
+        """Those that start with `first` and that the model has a task for."""
+        sets: list[tuple[Entry, ...]] = [(first,)]
+        for contrast in order[order.index(str(first.contrast)) + 1 :]:
+            if fitting := [scan for scan in scans if scan.contrast == contrast and self._aligned(first, scan)]:
+                named = entities(first.stem).items()
+                closest = max(fitting, key=lambda s: (not s.declared.enhanced, len(entities(s.stem).items() & named)))
+                sets += [(*chosen, closest) for chosen in sets]
+        return (chosen for chosen in sets if _task(chosen, target) in self._tasks)
+
+    def _left_out(self, first: Entry, rest: list[Entry], scans: list[Entry], target: str) -> Iterator[tuple[str, str]]:
+        for scan in scans:
+            if scan.contrast == first.contrast or scan in rest:
+                continue
+            if any(scan.contrast == used.contrast for used in rest):
+                reason = f"another {display(str(scan.contrast))} is used"
+            elif (task := _task((first, *rest, scan), target)) not in self._tasks:
+                reason = f"the model has no {task} task"
+            else:
+                reason = f"it is not on the grid of {first.path.name}; register it onto that scan to have it used"
+            yield scan.path.as_posix(), reason
+        for scan, reason in self._session.unread:
+            if scan.contrast not in (target, first.contrast):
+                yield scan.path.as_posix(), reason
+
+    def _aligned(self, a: Entry, b: Entry) -> bool:
+        """A damaged scan counts as aligned, so that its case fails and names it."""
+        for scan in (a, b):
+            if scan not in self._grids:
+                self._grids[scan] = None
+                with suppress(InputError):
+                    self._grids[scan] = scan.grid(self._root)
+        first, second = self._grids[a], self._grids[b]
+        return first is None or second is None or same_grid(first, second)
+
+
+def _task(scans: tuple[Entry, ...], target: str) -> Task:
+    return Task.of([str(scan.contrast) for scan in scans], target)

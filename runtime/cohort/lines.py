@@ -1,0 +1,61 @@
+"""A cohort's plan and outcome as lines of text."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ptrt.runtime.cohort.batch import Cohort, Outcome
+from ptrt.runtime.cohort.planning import Plan
+from ptrt.runtime.cohort.records import FAILED, PENDING, Record
+from ptrt.runtime.cohort.summary import OUTDATED
+from ptrt.runtime.core.tasks import display
+
+
+def plan_lines(cohort: Cohort) -> Iterator[str]:
+    waiting, kept = cohort.survey()
+    yield from (f"keep    {record.output}" for record in kept)
+    for case in waiting:
+        if case.problem:
+            yield f"fail    {case.scan.path.as_posix()}: {case.problem}"
+            continue
+        sources = " and ".join(scan.path.as_posix() for scan in case.scans)
+        masked = f", with {case.mask.name}" if case.mask else ""
+        for target in case.targets:
+            unless = "" if case.scan.contrast else f", unless the image is {display(target)}"
+            yield f"make    {case.output(target)} from {sources}{masked}{unless}"
+        yield from (f"        without {name}: {reason}" for name, reason in case.left_out)
+    yield from (
+        f"skip    {gap.subject}: no {display(gap.target)} is made; {gap.reason}" for gap in cohort.plan.unserved
+    )
+    yield from (f"ignore  {name}: {reason}" for name, reason in cohort.plan.ignored)
+    count = sum(len(case.targets) for case in waiting if not case.problem)
+    yield f"Would make {count} and keep {len(kept)}. Nothing was written."
+
+
+def plan_notes(plan: Plan) -> Iterator[str]:
+    first = {reason: name for name, reason in reversed(plan.ignored)}
+    for reason, count in Counter(reason for _, reason in plan.ignored).items():
+        yield f"not used: {first[reason]}{f' and {count - 1} more' * (count > 1)} ({reason})"
+    if count := sum(len(case.targets) for case in plan.cases if case.left_out):
+        yield f"results that leave out one of their subject's scans: {count}; the summary says which and why"
+    if plan.without_t1c:
+        yield f"subjects without T1c: {len(plan.without_t1c)}; it is a guess, so it is made only if --fill names it"
+
+
+def record_lines(record: Record) -> Iterator[str]:
+    """Doubts are left to the summary's page, where the picture is."""
+    if record.status == FAILED:
+        yield f"failed: {record.source}: {record.reason}"
+    yield from (f"note: {note}" for note in record.notes)
+
+
+def outcome_lines(outcome: Outcome, plan: Plan) -> Iterator[str]:
+    if plan.cases or outcome.lacking:
+        doubtful = sum(bool(record.doubts) for record in outcome.made + outcome.kept)
+        yield f"Made {len(outcome.made)}, kept {len(outcome.kept)}, failed {len(outcome.failed)}; {doubtful} doubtful"
+    else:
+        yield "Nothing to do: no subject lacks a contrast. To make one anyway, name it with --to."
+    yield from (f"Not made: {display(gap.target)} for {gap.subject}; {gap.reason}" for gap in outcome.lacking)
+    if outdated := sum(OUTDATED in record.doubts for record in outcome.records):
+        yield f"Results of another version of ptrt that this command does not make again: {outdated}"
+    if pending := sum(record.status == PENDING for record in outcome.records):
+        yield f"{pending} of other shards are pending"
