@@ -133,4 +133,6 @@ def _is_one_exam(group: list[_Parsed], has_owner: bool) -> bool:
     if any(not one.tail for one in group):
         return True
     is_scanner_s = any(one.from_scanner for one in group)
+    if len(group) == 1:
+        return is_scanner_s and has_owner
     return len(counts) > 1 and (repeats <= MOST_REPEATS if is_scanner_s else repeats == 1 and has_owner)

@@ -73,7 +73,7 @@ def _why_no_scan(entry: Entry, is_bids: bool) -> str | None:
         return "a mask or label map"
     if is_bids and not (entry.path.parent.name == "anat" and entry.path.parts[0].startswith("sub-")):
         return "not in a subject's anat folder"
-    if is_bids and BIDS_NAME.fullmatch(entry.stem) and last_word(entry.stem)[1] not in BIDS_SUFFIXES.values():
+    if is_bids and BIDS_NAME.fullmatch(entry.stem) and not _is_bids_scan(entry):
         return said.other or (None if entry.contrast else "not T1w, T2w or FLAIR")
     return said.other
 
@@ -98,13 +98,14 @@ def _bare_channels(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
+def _is_bids_scan(entry: Entry) -> bool:
+    return bool(BIDS_NAME.fullmatch(entry.stem)) and last_word(entry.stem)[1] in BIDS_SUFFIXES.values()
+
+
 def _bids_sessions(entries: Sequence[Entry]) -> list[Session]:
     sessions: list[Session] = []
     for folder, own in grouped(entries, lambda entry: entry.path.parent).items():
-        well_named, misnamed = [], []
-        for entry in own:
-            is_bids = BIDS_NAME.fullmatch(entry.stem) and last_word(entry.stem)[1] in BIDS_SUFFIXES.values()
-            (well_named if is_bids else misnamed).append(entry)
+        well_named, misnamed = ([entry for entry in own if _is_bids_scan(entry) is kind] for kind in (True, False))
         groups = grouped(well_named, lambda entry: bids_session(entry.stem)) or {"": []}
         found = [_session(Place(folder, name), group) for name, group in groups.items()]
         found[0].unread += [(entry, entry.unreadable or "not a BIDS name") for entry in misnamed]

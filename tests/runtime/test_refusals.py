@@ -16,7 +16,9 @@ from ptrt.cli.main import main
 from ptrt.runtime import InputError
 from ptrt.runtime.backends.cpu.compiler import host_targets
 from ptrt.runtime.backends.cuda.driver import gpu_problem
-from ptrt.runtime.bundle.manifest import BUNDLED, FORMAT_VERSION
+from ptrt.runtime.bundle.graphs import FUSED, INT8, Graph
+from ptrt.runtime.bundle.manifest import BUNDLED, FORMAT_VERSION, Bundle
+from ptrt.runtime.core.tasks import Task
 
 SCAN = phantom("t1", shape=(132, 156, 20), spacing=(1, 1, 6))
 VOXELS = np.asarray(SCAN.dataobj)
@@ -165,7 +167,7 @@ def test_a_named_back_end_never_falls_back(backend, refused):
     assert "no usable GPU" in refused("good.nii", "out.nii", "--backend", backend)
 
 
-CPU_GRAPH = "t1-t2.fused.json" if host_targets() else "t1-t2.int8.onnx"
+CPU_GRAPH = Bundle().template(Graph(Task(("t1",), "t2"), FUSED if host_targets() else INT8)).file
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "int8.tensors", CPU_GRAPH, "probe.npz", "classifier.onnx"])

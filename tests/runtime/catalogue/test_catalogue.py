@@ -36,7 +36,7 @@ def unused(root):
         ("A/A_t1c_bet_normalized A/A_t1_bet_normalized", {"A": "t1 t1c"}),
         ("P/5_t1_mprage_sag_p2_iso P/7_t2_tse_tra_512 P/9_t2_tirm_tra_dark-fluid P/11_ep2d_adc", {"P": ALL}),
         ("A_Sag_MPRAGE_20200101120000_5 A_Ax_T2_FLAIR_20200101120000_7 A_Ax_T2_20210101120000_7",
-         {"A_20200101120000": "flair t1", "A_20210101120000_7": "t2"}),
+         {"A_20200101120000": "flair t1", "A_20210101120000": "t2"}),
         ("P/5_t1_mprage/x1 P/7_t2_tse/x2", {"P": "t1 t2"}),
         ("A_t1_5 A_t2_7 B_t1_5", {"A": "t1 t2", "B_5": "t1"}),
         ("01_t1_mprage_foo 01_t2_tse_bar 02_t1_mprage_foo 02_flair", {"01": "t1 t2", "02": "flair t1"}),
