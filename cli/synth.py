@@ -22,7 +22,7 @@ def synth(
     out: Annotated[Path, Argument(metavar="OUT", help="A .nii.gz or .nii file; for DICOM input, also a folder.")],
     others: Annotated[
         list[str] | None,
-        Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast of this subject, on IN's grid. Repeatable."),
+        Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast of this subject. Repeatable."),
     ] = None,
     source: options.Source = None,
     target: options.Target = None,

@@ -11,10 +11,8 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task, contrast_named, display
 from ptrt.runtime.formats.sources import Source
-from ptrt.runtime.imaging.alignment import LEAST_AGREEMENT, edge_agreement
-from ptrt.runtime.imaging.brain import Brain, brain_within, find_brain
+from ptrt.runtime.imaging.exam import Exam
 from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.scan import same_grid
 from ptrt.runtime.imaging.slices import Slices, joined
 from ptrt.runtime.synthesis import Timings
 
@@ -29,6 +27,8 @@ class Placed(NamedTuple):
     slices: Slices
     coverage: float
     """Its share of the first scan's brain."""
+    moved_mm: float | None
+    """How far registration moved it at most, or None if it was left as it lay."""
 
 
 class Pass(NamedTuple):
@@ -89,6 +89,11 @@ class Job:
     def notes(self) -> list[str]:
         notes = []
         for placed in self.scans:
+            if placed.moved_mm is not None:
+                notes.append(
+                    f"the {display(placed.identity.contrast)} was registered onto the {display(self.sources[0])}, "
+                    f"which moved it by up to {placed.moved_mm:.1f} mm"
+                )
             if placed.coverage < FULL_COVERAGE:
                 notes.append(
                     f"the {display(placed.identity.contrast)} covers {placed.coverage:.0%} of the brain, "
@@ -101,44 +106,22 @@ def prepare_job(
     given: Sequence[tuple[str | None, Source]], network: Network, classifier: Classifier, threads: int, timings: Timings
 ) -> Job:
     """`given` pairs each scan with the contrast that the caller says it has, or None."""
-    first = given[0][1]
-    for _, other in given[1:]:
-        if not same_grid(other.scan, first.scan):
-            raise InputError(f"{other.scan.name}: is not on the grid of {first.scan.name}; register it onto that scan")
+    scans: list[Placed] = []
     with timings.of("prepare"):
-        brain = find_brain(first.scan, first.mask, threads)
-        grid = Grid(first.scan, brain, network, threads=threads)
-    size = np.count_nonzero(brain.mask)
-
-    def place(said: str | None, source: Source, own: Brain) -> Placed:
+        exam = Exam(given[0][1].scan, network, given[0][1].mask, threads)
+    for said, source in given:
         with timings.of("prepare"):
-            slices = grid.slices(own)
+            member = exam.add(source.scan) if scans else exam.members[0]
         with timings.of("classify"):
-            option = "--from " if own is brain else "--with CONTRAST=SCAN, where CONTRAST is "
-            seen = classifier.probabilities(slices)
+            option = "--with CONTRAST=SCAN, where CONTRAST is " if scans else "--from "
+            seen = classifier.probabilities(member.slices)
             identity = identify(source.scan.name, seen, contrast_named(said), source.named, source.enhanced, option)
-        return Placed(source, identity, slices, np.count_nonzero(own.mask) / size)
-
-    scans = [place(*given[0], brain)]
-    for said, other in given[1:]:
-        with timings.of("prepare"):
-            own = brain_within(other.scan, brain)
-        scans.append(place(said, other, own))
-        with timings.of("prepare"):
-            _check_belongs(scans[-1], scans[:-1])
-    return Job(tuple(scans), grid, brain.stripped, round(size * float(brain.spacing.prod()) / 1000, 1), timings)
-
-
-def _check_belongs(new: Placed, earlier: list[Placed]) -> None:
-    name = new.given.scan.name
-    for other in earlier:
-        if other.identity.contrast == new.identity.contrast:
+        if twin := next((placed for placed in scans if placed.identity.contrast == identity.contrast), None):
             raise InputError(
-                f"{name}: is {display(new.identity.contrast)}, and so is {other.given.scan.name}; give each contrast "
-                "once, and if they differ, say which is which with --from and --with CONTRAST=SCAN"
+                f"{source.scan.name}: is {display(identity.contrast)}, and so is {twin.given.scan.name}; give each "
+                "contrast once, and if they differ, say which is which with --from and --with CONTRAST=SCAN"
             )
-    if max(edge_agreement(other.slices, new.slices) for other in earlier) < LEAST_AGREEMENT:
-        raise InputError(
-            f"{name}: its anatomy does not line up with that of {earlier[0].given.scan.name}; "
-            "check that they are of one person, and register them"
-        )
+        moved = None if member.transform is None else member.moved_mm
+        scans.append(Placed(source, identity, member.slices, member.coverage, moved))
+    brain_ml = np.count_nonzero(exam.brain.mask) * float(exam.brain.spacing.prod()) / 1000
+    return Job(tuple(scans), exam.grid, exam.brain.stripped, round(brain_ml, 1), timings)

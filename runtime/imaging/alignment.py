@@ -4,10 +4,11 @@ import numpy as np
 
 from ptrt.runtime.imaging.slices import Slices, widest_slices
 
-PLANES = 9
+PLANES = 7
 EDGE_MARGIN = 4  # the outline is the mask's, which would match in any two scans
 TRIAL_SHIFT = 4
-LEAST_AGREEMENT = 0.06
+LEAST_AGREEMENT = 0.06  # two people reach 0.04, even registered
+CLEAR_AGREEMENT = 0.2  # scans that lie 2 mm apart fall short of this
 
 
 def edge_agreement(a: Slices, b: Slices) -> float:

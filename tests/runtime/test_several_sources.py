@@ -100,13 +100,11 @@ def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from):
 @pytest.mark.parametrize(
     ("others", "cause"),
     [
-        ({"flair": SCANS["flair"].slicer[:, :, 1:]}, "not on the grid"),
-        ({"flair": nib.Nifti1Image(SCANS["flair"].dataobj, SCANS["flair"].affine + np.eye(4, k=3))}, "not on the grid"),
         ({"t1": SCANS["t1"]}, "give each contrast once"),
         ({"t2": SCANS["t2"]}, "is already T2"),
         ({"ct": SCANS["t2"]}, "no contrast 'ct'"),
         ({"flair": changed("flair", lambda voxels: voxels * (np.arange(14) == 7))}, "covers only"),
-        ({"flair": changed("flair", lambda voxels: np.roll(voxels, 9, 0))}, "does not line up"),
+        ({"flair": phantom("flair", 5, *GEOMETRY)}, "does not line up"),
         ({"flair": changed("flair", np.sign)}, "mask or label map"),
         (dict.fromkeys(("t1c", "t2", "flair"), SCANS["t2"]), "at most 3"),
     ],

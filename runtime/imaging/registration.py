@@ -1,0 +1,145 @@
+"""Moving one brain rigidly onto another, with SimpleITK."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import SimpleITK as itk
+from nibabel.affines import apply_affine, from_matvec
+from nibabel.orientations import inv_ornt_aff, io_orientation
+
+from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.brain import Brain
+from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.intensity import brain_levels
+from ptrt.runtime.imaging.scan import Scan
+
+MARGIN_MM = 16
+
+
+class Level(NamedTuple):
+    voxel_mm: float
+    samples: int
+    first_step_mm: float
+    last_step_mm: float
+    tissue_only: bool
+    """The outline guides a rough start. But two masks differ, so only what both show may decide the end."""
+
+
+COARSE, MIDDLE, FINE = (
+    Level(5, 6000, 4, 0.3, False),
+    Level(3, 7000, 2.5, 0.1, True),
+    Level(1.5, 20_000, 0.4, 0.03, True),
+)
+
+
+class Volume:
+    """A brain in the world, zero outside it and above zero inside."""
+
+    def __init__(self, scan: Scan, brain: Brain) -> None:
+        self.name, self.brain = scan.name, brain
+        to_world = scan.affine @ inv_ornt_aff(io_orientation(scan.affine), scan.voxels.shape)
+        self.box_affine = to_world @ from_matvec(np.eye(3), [side.start for side in reversed(brain.box)])
+        # Empty space is evidence only where the scanner looked.
+        field, wanted = axial_view(scan.voxels, scan.affine).shape, np.ceil(MARGIN_MM / brain.spacing).astype(int)
+        margins = [
+            (min(n, side.start), min(n, end - side.stop)) for n, side, end in zip(wanted, brain.box, field, strict=True)
+        ]
+        scores = (brain.values() - brain.levels.mean) / np.float32(brain.levels.deviation)
+        affine = self.box_affine @ from_matvec(np.eye(3), [-before for before, _ in reversed(margins)])
+        image = _image(np.pad((scores.clip(-3, 3) + 4) * brain.mask, margins), affine)
+        self.levels = {level: _coarsened(image, level.voxel_mm) for level in (COARSE, MIDDLE, FINE)}
+
+    def points(self) -> np.ndarray:
+        """Some places in the brain, in millimetres."""
+        step = max(1, round((self.brain.mask.size / 20_000) ** (1 / 3)))
+        return apply_affine(self.box_affine, step * np.argwhere(self.brain.mask[::step, ::step, ::step])[:, ::-1])
+
+
+def find_transform(fixed: Volume, moving: Volume, threads: int = 1) -> np.ndarray:
+    """The 4 x 4 matrix that takes a place in the fixed scan to the same anatomy in the moving one. It repeats."""
+    centre = fixed.points().mean(axis=0)
+    # Headers are right if the patient lay still, and the centres if both scans cover the brain.
+    starts = [itk.Euler3DTransform(centre, 0, 0, 0, shift) for shift in (np.zeros(3), moving.points().mean(0) - centre)]
+    with ThreadPoolExecutor(threads) as pool:
+        costs = list(pool.map(lambda start: _refine(fixed, moving, start, COARSE, MIDDLE), starts))
+    transform = starts[int(np.argmin(costs))]
+    if not np.isfinite(_refine(fixed, moving, transform, FINE)):
+        raise InputError(f"{moving.name}: shares too little of the brain with {fixed.name} to register; leave it out")
+    turn = np.reshape(transform.GetMatrix(), (3, 3))
+    return from_matvec(turn, np.array(transform.GetTranslation()) + centre - turn @ centre)
+
+
+def _refine(fixed: Volume, moving: Volume, transform: Any, *levels: Level) -> float:
+    """Improve the transform in place, and return the mutual information, negated."""
+    for level in levels:
+        still, moved = fixed.levels[level], moving.levels[level]
+        method, share = itk.ImageRegistrationMethod(), 1.0
+        method.SetNumberOfThreads(1)  # sums in another order would give another answer
+        method.SetNumberOfWorkUnits(1)
+        method.SetMetricAsMattesMutualInformation(32)
+        if level.tissue_only:
+            method.SetMetricFixedMask(still > 1)
+            method.SetMetricMovingMask(moved > 1)
+            share = float(np.mean(itk.GetArrayViewFromImage(still) > 1))
+        method.SetMetricSamplingStrategy(method.RANDOM)
+        method.SetMetricSamplingPercentage(min(1.0, level.samples / max(1, share * still.GetNumberOfPixels())), seed=1)
+        method.MetricUseFixedImageGradientFilterOff()
+        method.MetricUseMovingImageGradientFilterOff()
+        method.SetInterpolator(itk.sitkLinear)
+        method.SetOptimizerAsRegularStepGradientDescent(level.first_step_mm, level.last_step_mm, 80, 0.65, 1e-9)
+        method.SetOptimizerScales([60.0**2] * 3 + [1.0] * 3)  # a radian moves the cortex about 60 mm
+        method.SetInitialTransform(transform, inPlace=True)
+        try:
+            method.Execute(still, moved)
+        except RuntimeError:  # no sample lies in both
+            return np.inf
+    return float(method.GetMetricValue())
+
+
+def moved_by(transform: np.ndarray, fixed: Volume) -> float:
+    """The furthest that it takes any part of the brain, in millimetres."""
+    points = fixed.points()
+    return float(np.linalg.norm(apply_affine(transform, points) - points, axis=1).max())
+
+
+def resampled(moving: Volume, transform: np.ndarray, fixed: Volume, threads: int = 1) -> Brain:
+    """What the moving scan shows of the fixed brain, on that brain's voxels."""
+    brain, onto = moving.brain, _image(np.zeros(fixed.brain.mask.shape, np.uint8), fixed.box_affine)
+    affine = np.linalg.inv(transform) @ moving.box_affine
+    # Around the median, tissue fades to typical tissue at the mask's edge, and not to black.
+    values = _image((brain.values() - np.float32(brain.levels.median)) * brain.mask, affine)
+    mask = _image(brain.mask.view(np.uint8), affine)
+    # Voxels that are much finer than the fixed ones are averaged first, as the scanner would have.
+    extents = np.abs(np.linalg.solve(affine[:3, :3], fixed.box_affine[:3, :3])).max(axis=1)
+    if (radii := ((extents - 0.5) // 2).clip(min=0).astype(int)).any():
+        values = itk.Mean(values, radii.tolist())
+
+    def sampled(image: Any, interpolator: int) -> np.ndarray:
+        resampler = itk.ResampleImageFilter()
+        resampler.SetNumberOfThreads(threads)
+        resampler.SetReferenceImage(onto)
+        resampler.SetInterpolator(interpolator)
+        return itk.GetArrayFromImage(resampler.Execute(image))
+
+    voxels, inside = sampled(values, itk.sitkBSpline2), sampled(mask, itk.sitkNearestNeighbor).view(bool)
+    voxels, inside = voxels + np.float32(brain.levels.median), inside & fixed.brain.mask
+    return replace(
+        fixed.brain, voxels=voxels, mask=inside, levels=brain_levels(voxels, inside), stripped=brain.stripped
+    )
+
+
+def _coarsened(image: Any, voxel_mm: float) -> Any:
+    sides = zip(image.GetSpacing(), image.GetSize(), strict=True)
+    return itk.BinShrink(
+        image, [int(np.clip(round(voxel_mm / mm - 0.01), 1, max(1, count // 4))) for mm, count in sides]
+    )
+
+
+def _image(voxels: np.ndarray, affine: np.ndarray) -> Any:
+    image, spacing = itk.GetImageFromArray(voxels), np.linalg.norm(affine[:3, :3], axis=0)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(affine[:3, 3].tolist())
+    return image
