@@ -47,6 +47,7 @@ class Exam:
 
     def __init__(self, synthesizer: Synthesizer, subject: Subject, tasks: Sequence[Task], samples: int | None) -> None:
         self._synthesizer, self._samples = synthesizer, samples
+        self.ran_on: set[str] = set()
         needed = {contrast for task in tasks for contrast in (*task.sources, task.target)} & subject.scans.keys()
         self._given = {contrast: read_source(subject.scans[contrast]) for contrast in CONTRASTS if contrast in needed}
         scans = [given.scan for given in self._given.values()]
@@ -66,6 +67,7 @@ class Exam:
         truth = self._truths.get(task.target)
         sd = bool(truth and not self._samples and DEVIATION in self._synthesizer.bundle.network.outputs)
         made = self._synthesizer.finish(job, target=task.target, sd=sd, samples=self._samples)
+        self.ran_on.add(f"{made.backend} {made.precision}")
 
         def ras(image: SpatialImage) -> np.ndarray:
             scan = made.input.scan
@@ -86,7 +88,7 @@ def subject_scores(synthesizer: Synthesizer, subject: Subject, task: Task, sampl
 
 
 def _score_subject(
-    synthesizer: Synthesizer, subject: Subject, tasks: list[Task], samples: int | None
+    synthesizer: Synthesizer, subject: Subject, tasks: list[Task], samples: int | None, ran_on: set[str]
 ) -> dict[Task, Scores | InputError]:
     try:
         exam = Exam(synthesizer, subject, tasks, samples)
@@ -106,6 +108,7 @@ def _score_subject(
 
     groups = list(dict.fromkeys(frozenset(task.sources) for task in tasks))
     scored = in_threads(score_group, groups, min(SCORING_THREADS, synthesizer.threads))
+    ran_on |= exam.ran_on
     return {task: outcome for group in scored for task, outcome in group.items()}
 
 
@@ -119,10 +122,13 @@ def measure(
         if not any(can_score(subject, task) for subject in subjects):
             raise InputError(f"{data}: no subject has the scans for {task}; leave it out of --tasks")
     rows: dict[Task, dict[str, Scores]] = {task: {} for task in tasks or known}
-    failed = []
+    failed: list[dict[str, str]] = []
+    ran_on: set[str] = set()
     for subject in tqdm(subjects, unit="subject", leave=False, disable=None):
         possible = [task for task in rows if can_score(subject, task)]
-        for task, outcome in _score_subject(synthesizer, subject, possible, samples).items() if possible else ():
+        for task, outcome in (
+            _score_subject(synthesizer, subject, possible, samples, ran_on).items() if possible else ()
+        ):
             if isinstance(outcome, InputError):
                 failed.append({"subject": subject.name, "task": task.key, "reason": str(outcome)})
             else:
@@ -131,7 +137,13 @@ def measure(
         reason = failed[0]["reason"] if failed else "it needs subjects with files named like SUBJECT_t1.nii.gz"
         raise InputError(f"nothing to score in {data}: {reason}")
     by_task = {task.key: _task_results(scored) for task, scored in rows.items() if scored}
-    return {"model": synthesizer.bundle.hash, "samples": samples, "tasks": by_task, "failed": failed}
+    return {
+        "model": synthesizer.bundle.hash,
+        "ran_on": sorted(ran_on),
+        "samples": samples,
+        "tasks": by_task,
+        "failed": failed,
+    }
 
 
 def _bundle_task(asked: Task, known: Sequence[Task]) -> Task:

@@ -43,7 +43,7 @@ def quality_table(results: dict[str, Any]) -> str:
         **{title: [_cell(title, task, entry["summary"]) for task, entry in tasks.items()] for title in COLUMNS},
     }
     shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
-    parts = [markdown(list(shown), zip(*shown.values(), strict=True)), KEY]
+    parts = [markdown(list(shown), zip(*shown.values(), strict=True)), f"{KEY} Run on {', '.join(results['ran_on'])}."]
     if results["failed"]:
         parts.append(f"Refused, and left out of the table: {len(results['failed'])} of the runs.")
     return "\n\n".join(parts) + "\n"

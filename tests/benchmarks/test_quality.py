@@ -65,7 +65,9 @@ def test_a_task_that_cannot_be_scored_is_refused(data, synthesizer):
 def test_counts_are_totalled_and_shown_only_where_lesions_are_bright():
     scores = {"lesions": [3, None, 5], "lesions_kept": [1, None, 5], "bright_ml": [1, 2, 6], "detail": [0.5, None, 1]}
     entry = {"summary": summary(scores), "subjects": ["a", "b", "c"], "scores": scores}
-    assert quality_table({"tasks": {"t2+t1-flair": entry, "t2-t1": entry}, "failed": []}).splitlines()[:4] == [
+    assert quality_table({"tasks": {"t2+t1-flair": entry, "t2-t1": entry}, "failed": [], "ran_on": []}).splitlines()[
+        :4
+    ] == [
         "| Task | n | Detail | Lesions kept | Bright mL |",
         "| --- | --- | --- | --- | --- |",
         "| T2+T1→FLAIR | 3 | 0.75 | 6 of 8 | 3.00 / 6.00 |",
