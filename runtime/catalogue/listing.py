@@ -15,6 +15,7 @@ from ptrt.runtime.formats.volumes import grid_of, is_synthetic, member_files, op
 from ptrt.runtime.imaging.scan import Scan
 
 _VOXEL_HALVES = (".img", ".img.gz")
+_NEVER_DICOM = (".json", ".raw", ".zraw", ".brik", ".rec")  # bare voxels may start as a DICOM tag does
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def list_entries(root: Path, skip: Callable[[Path], bool]) -> list[Entry]:
                 continue
             if scan_suffix(path) or unread_format(path):
                 entries.append(_file_entry(root, path, sidecars))
-            elif path.suffix != ".json":
+            elif path.suffix.lower() not in _NEVER_DICOM:
                 rest.append(path)
         if any(map(is_dicom, rest)):
             dicom.append(rest)

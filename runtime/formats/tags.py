@@ -20,6 +20,7 @@ TYPES = ("ImageType", "AcquisitionContrast", "ComplexImageComponent")
 KEYWORDS = (*TIMES, *AGENT_NAMES, *AGENT_AMOUNTS, *DESCRIPTIONS, *TYPES, "ScanningSequence", "SeriesNumber")
 MANUFACTURER = "ptrt"
 LONGEST_DESCRIPTION = 256
+LONGEST_ECHO_MS = 1000  # more is a sidecar that has milliseconds for seconds
 
 # What operators and anonymisers put in Contrast/Bolus Agent when nothing was given.
 _NO_AGENT = (
@@ -47,6 +48,8 @@ def described(tags: Tags) -> Words:
     first, second = (
         read_words(" ".join(_texts(tags, keyword))[:LONGEST_DESCRIPTION], has_subject=False) for keyword in DESCRIPTIONS
     )
+    if not second.contrast and any(_texts(tags, DESCRIPTIONS[0])):
+        return first  # on GE scanners the protocol is the whole exam's, such as "Brain with contrast"
     chosen = first if first.contrast or first.other else second
     return replace(chosen, enhanced=second.enhanced if first.enhanced is None else first.enhanced)
 
@@ -60,7 +63,7 @@ def by_timing(tags: Tags) -> tuple[str | None, str | None]:
     """The contrast, or else what other image it is, where TR, TE and TI leave no room for doubt."""
     repetition, echo, inversion = (_number(tags, keyword) for keyword in TIMES)
     sequence = set(re.findall(r"[A-Z]+", " ".join(_texts(tags, "ScanningSequence"))))
-    if not repetition or not echo or "EP" in sequence:
+    if not repetition or not echo or echo > LONGEST_ECHO_MS or "EP" in sequence:
         return None, None
     if inversion:
         if 1500 <= inversion <= 3200 and echo >= 70 and repetition >= 4000:
