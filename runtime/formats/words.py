@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from unicodedata import normalize
 
 
 def _each(words: str, meaning: str) -> dict[str, str]:
@@ -42,7 +43,7 @@ _LATE_OTHERS = {
     **_each("phase ph pha", PHASE),
     **_each("imaginary imag", COMPLEX),
     **_each("map maps mapping rho", MAP),
-    **_each("star starw *", T2_STAR),
+    **_each("star starw", T2_STAR),
     **_each("mip mnip", PROJECTION),
 }
 _LAST_OTHERS = {**_each("pd pdw", PROTON_DENSITY), "fa": DIFFUSION, "ct": "a CT scan", "pet": "a PET scan"}
@@ -73,7 +74,9 @@ PROCESSING = _set(
     "coreg registered resampled preproc preprocessed masked"
 )
 _RELATIONS = _set("from in on onto reg coreg registered")
-_KNOWN = _SCANNER.union(_CONTRASTS, _OTHERS, _LATE_OTHERS, _AGENTS, _WITHOUT, _WITH, _NATIVE, _EVENTS, PROCESSING, "+c")
+_KNOWN = _SCANNER.union(
+    _CONTRASTS, _OTHERS, _LATE_OTHERS, _AGENTS, _WITHOUT, _WITH, _NATIVE, _EVENTS, PROCESSING, "+c*"
+)
 
 
 def _any_of(words: Iterable[str]) -> str:
@@ -127,7 +130,7 @@ def read_words(text: str, *, has_subject: bool = True) -> Words:
     described, late = words[start:], words[anchor or 0 :]
     contrast = _contrast(words, start, anchor)
     others = [_OTHERS.get(word) for word in described] + [_LATE_OTHERS.get(word) for word in late]
-    if contrast == "t2" and _GRADIENT_ECHO.intersection(described):
+    if contrast == "t2" and (_GRADIENT_ECHO.intersection(described) or late[1:2] == ["*"]):
         others.append(T2_STAR)
     if not contrast and words:
         others.append(_LAST_OTHERS.get(words[-1]))
@@ -145,7 +148,7 @@ def read_words(text: str, *, has_subject: bool = True) -> Words:
 def _words(text: str, freely: bool) -> list[_Word]:
     words = []
     for token in _TOKEN.finditer(text):
-        word = re.sub(r"[-_ ]", "", token[0].casefold())
+        word = re.sub(r"[-_ ]", "", normalize("NFKC", token[0]).casefold())
         minus = word in ("c", "gd") and re.match(r"-(?![^\W_])", text[token.end() :])  # "C-", as against "C+"
         words += [_Word(part, *token.span()) for part in (["no", word] if minus else _split(word, freely))]
     return words

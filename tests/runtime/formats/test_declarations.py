@@ -21,7 +21,7 @@ NAMES = {
         t1_post_op T1_postop sub-c_ses-post_T1w sub-gad_T1w sub-01_ce-none_T1w c_t1 A_post_t1
         sub-01_acq-pregad_T1w sub-01_acq-space_T1w sub-01_acq-face_T1w 5_t1_mprage_sag_p2_iso sT1W_3D_TFE MPRAGE 3DT1
         Ax_T1_FLAIR t1_bet_raw ADC_01_t1 PD_t1 phase_t1 KM_t1 P1_T2_t1 t1_from_t2 sub-01_part-mag_T1w T1平扫
-        pre_contrast_T1""",
+        pre_contrast_T1 Ｔ１""",
     "t1c": """A_t1ce A-t1c T1Gd T1w+C A_T1_MPRAGE_+C T1_C+ T1+ t1_mprage_post T1postcontrast cT1 ce_t1 gd_t1 T1_KM
         t1_mit_KM T1_avec_gado T1_con_contraste T1_mdc T1增强 T1_контраст sub-01_acq-gad_run-1_T1w sub-01_ce-dotarem_T1w
         sub-01_acq-post_T1w sub-01_acq-mpragePostGad_T1w sub-01_acq-3dgad_T1w post_contrast_T1 AX_POST_T1 Ax_+C_T1
