@@ -12,7 +12,7 @@ from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.catalogue.patients import VISIT
 from ptrt.runtime.core.tasks import without_agent
 from ptrt.runtime.formats.declarations import folder_words
-from ptrt.runtime.formats.names import BIDS_NAME, entities, last_word, name_words
+from ptrt.runtime.formats.names import BIDS_NAME, entities, last_word, name_words, scan_stem
 from ptrt.runtime.formats.sidecars import NNUNET_FOLDER, NNUNET_NAME
 
 MOST_REPEATS = 3  # of one contrast in an exam; more scans than that are a cohort's
@@ -63,7 +63,7 @@ def by_study(entries: Sequence[Entry]) -> list[tuple[Place, Entry]]:
     folders = [Path(os.path.commonpath([entry.path.parent for entry in study])) for study in studies]
     sharing, placed = Counter(folders), []
     for study, folder in zip(studies, folders, strict=True):
-        first = study[0].path.relative_to(folder).parts[0]
+        first = scan_stem(Path(study[0].path.relative_to(folder).parts[0]))
         alone = sharing[folder] == 1 and (len(study) > 1 or name_words(first).contrast)
         placed += [(Place(folder, "" if alone else first), entry) for entry in study]
     return placed
