@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptrt.runtime.catalogue.exams import read_real_exam
 from ptrt.runtime.catalogue.subjects import Subject, subject_groups
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.formats.volumes import read_real_scans
-from ptrt.runtime.imaging.brain import brain_within, find_brain
-from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.slices import Slices, joined
 
 CALIBRATION_SUBJECTS, GATE_SUBJECTS = 16, 8
@@ -56,12 +54,13 @@ def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples,
         return sum(subject.scans.keys() >= {*task.sources, task.target} for task in network.tasks)
 
     groups = [list(filter(tasks_served, group)) for group in subject_groups(data)]
-    fitting, judging = groups if len(groups) == 2 else (groups[0][::2], groups[0][1::2])
-    judged = {subject.name for subject in judging}
-    fitting = [subject for subject in fitting if subject.name not in judged]
+    patients = list(dict.fromkeys(subject.patient for subject in groups[-1]))
+    judged = set(patients if len(groups) == 2 else patients[1::2])
+    fitting = [subject for subject in groups[0] if subject.patient not in judged]
+    judging = [subject for subject in groups[-1] if subject.patient in judged]
     if not fitting or not judging:
         raise InputError(
-            f"{data}: needs at least two subjects with the contrasts of a task, under BraTS or BIDS names: "
+            f"{data}: needs at least two patients with the contrasts of a task, under BraTS or BIDS names: "
             "one to calibrate on, and one to check the result on"
         )
 
@@ -78,14 +77,10 @@ def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples,
 
 
 def _load(subject: Subject, network: Network, count: int, phase: float) -> dict[str, Example]:
-    contrasts = [contrast for contrast in network.contrasts if contrast in subject.scans]
-    scans = read_real_scans([subject.scans[contrast] for contrast in contrasts])
-    first = find_brain(scans[0])
-    grid, tissue, loaded = Grid(scans[0], first, network), None, {}
-    for contrast, scan in zip(contrasts, scans, strict=True):
-        brain = first if scan is scans[0] else brain_within(scan, first)
-        slices = grid.slices(brain)
-        tissue = slices.mask.sum(axis=(1, 2)).cumsum() if tissue is None else tissue
-        chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
-        loaded[contrast] = Example(slices.select(chosen), grid.on_canvas(brain.values(), brain.mask)[chosen])
-    return loaded
+    exam, _, members, _ = read_real_exam(subject, network)
+    tissue = exam.members[0].slices.mask.sum(axis=(1, 2)).cumsum()
+    chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
+    return {
+        contrast: Example(slices.select(chosen), exam.grid.on_canvas(brain.values(), brain.mask)[chosen])
+        for contrast, (brain, slices, *_) in members.items()
+    }

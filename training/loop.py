@@ -66,7 +66,7 @@ def train(
     check_output(run / checkpoint.CHECKPOINT, overwrite=True)
 
     tasks = [Task.from_key(key) for key in recipe.architecture.tasks]
-    split = split_subjects(data, recipe.split, tasks)
+    split = split_subjects(data, recipe.split, tasks, facts.get("split"))
     taught = [task for task in tasks if any(can_teach(subject, task) for subject in split.training)]
     if untaught := [task for task in tasks if task not in taught]:
         if facts:

@@ -14,7 +14,7 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, UNENHANCED
 from ptrt.runtime.formats.names import scan_suffix
 from ptrt.runtime.formats.volumes import read_scan
-from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.exam import Exam
 from ptrt.runtime.imaging.intensity import standardise
 from ptrt.runtime.imaging.slices import widest_slices
 from ptrt.training import scanners
@@ -22,7 +22,7 @@ from ptrt.training.anatomy import Planes, loosen_mask
 from ptrt.training.batches import Sampler, moments, sample_patch
 from ptrt.training.dice import Dice
 from ptrt.training.other_sequences import OTHER_SEQUENCES, Slice
-from ptrt.training.subjects import CANVAS, TISSUE_FLOOR, canvas_planes
+from ptrt.training.subjects import ANY_NETWORK, CANVAS, TISSUE_FLOOR, canvas_planes
 
 REAL_SLICES = 12
 SLICES_OF_EACH_OTHER = 24
@@ -34,8 +34,8 @@ def load_other_scans(folder: Path, say: Callable[[str], None]) -> Tensor:
     planes = [np.zeros((0, *CANVAS), np.float32)]
     for path in sorted(filter(scan_suffix, folder.rglob("*")))[:MOST_OTHER_SCANS]:
         with suppress(InputError):  # what is no brain never reaches the classifier
-            brain = find_brain(scan := read_scan(path))
-            volume = canvas_planes(scan, brain, [(brain.values() / brain.levels.median, brain.mask)])[0][0]
+            brain = (exam := Exam(read_scan(path), ANY_NETWORK)).brain
+            volume = canvas_planes(exam.grid, brain.values() / brain.levels.median, brain.mask)
             planes.append(volume[widest_slices(volume > 0, SLICES_OF_EACH_OTHER)])
     if len(planes) > 1:
         say(f"the classifier also learns from {len(planes) - 1} scans of other sequences in {folder}")

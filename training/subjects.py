@@ -6,23 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
+from ptrt.runtime.catalogue.exams import read_real_exam
 from ptrt.runtime.catalogue.subjects import Subject, subject_groups
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import CONTRASTS, Task
 from ptrt.runtime.formats.names import LABELS
-from ptrt.runtime.formats.volumes import read_real_scans
-from ptrt.runtime.imaging.brain import Brain, brain_within, find_brain
 from ptrt.runtime.imaging.geometry import axial_view
 from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.scan import Scan
 from ptrt.training.regions import find_regions
 
 CANVAS = (208, 176)
 DEPTH = 80
 SLICE_MM = 2.0
 TISSUE_FLOOR = 0.01
-_ANY_NETWORK = Network((), steps=1, stride=1, context_slices=1, context_mm=SLICE_MM, croppable=True)
+ANY_NETWORK = Network((), steps=1, stride=1, context_slices=1, context_mm=SLICE_MM, croppable=True)
 
 
 @dataclass(frozen=True)
@@ -43,27 +41,40 @@ def may_bound(subject: Subject, task: Task) -> bool:
     return task.target == "flair" and task.sources == ("t1",) and subject.scans.keys() >= {"t1", LABELS}
 
 
-def split_subjects(root: Path, shares: tuple[float, float], tasks: list[Task]) -> Split:
-    """Follow train/ and val/ folders if both exist, else split by a hash of each subject's name."""
+def split_subjects(
+    root: Path, shares: tuple[float, float], tasks: list[Task], earlier: dict[str, list[str]] | None = None
+) -> Split:
+    """Follow train/ and val/ folders if both exist, else split by a hash of each patient's name.
+
+    `earlier` holds the names in each part of a run that is being resumed. If they are all still there, it stands.
+    """
     groups = subject_groups(root)
     paired = [[subject for subject in group if any(can_teach(subject, task) for task in tasks)] for group in groups]
     bounding = [s for s in groups[0] if s not in paired[0] and any(may_bound(s, task) for task in tasks)]
     used = {subject.name for group in (*paired, bounding) for subject in group}
     incomplete = [subject for group in groups for subject in group if subject.name not in used]
+    by_name = {subject.name: subject for group in groups for subject in group}
+    kept = [earlier[part] for part in ("training", "validation", "test")] if earlier else []
+    if kept and by_name.keys() == {name for names in (earlier or {}).values() for name in names}:
+        parts = [[by_name[name] for name in names] for names in kept]
+        return Split(parts[0], parts[1], parts[2], [by_name[name] for name in (earlier or {})["incomplete"]])
     if len(groups) == 2:
         split = Split(paired[0], paired[1], [], incomplete)
     else:
-        ranked = sorted(paired[0], key=lambda subject: hashlib.sha256(subject.name.encode()).digest())
-        validation = max(1, round(shares[0] * len(ranked)))
-        held_out = validation + round(shares[1] * len(ranked))
-        split = Split(ranked[held_out:], ranked[:validation], ranked[validation:held_out], incomplete)
+        patients = sorted({s.patient for s in paired[0]}, key=lambda name: hashlib.sha256(name.encode()).digest())
+        validation = max(1, round(shares[0] * len(patients)))
+        held_out = validation + round(shares[1] * len(patients))
+        sides = map(set, (patients[held_out:], patients[:validation], patients[validation:held_out]))
+        training, *others = ([subject for subject in paired[0] if subject.patient in part] for part in sides)
+        split = Split(training, others[0], others[1], incomplete)
+        bounding = [subject for subject in bounding if subject.patient not in patients[:held_out]]
     if not split.training or not split.validation:
         raise InputError(
             f"{root}: needs one subject to train on and one to validate on, each with two contrasts or more, "
             "named like SUBJECT_t1.nii.gz or SUBJECT-t1n.nii.gz"
         )
     split.training.extend(bounding)
-    if shared := {subject.name for subject in split.training} & {subject.name for subject in split.validation}:
+    if shared := {subject.patient for subject in split.training} & {subject.patient for subject in split.validation}:
         raise InputError(f"{root}: {min(shared)} is in both train/ and val/; keep it in one")
     return split
 
@@ -85,24 +96,21 @@ class Block:
 
 def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
     """Slices around the brain's centre, or with depth 1 the scan's middle slice. `phase` picks odd or even slices."""
-    kinds = [kind for kind in (*CONTRASTS, LABELS) if kind in subject.scans]
-    scans = dict(zip(kinds, read_real_scans([subject.scans[kind] for kind in kinds]), strict=True))
-    labels, first = scans.pop(LABELS, None), scans[kinds[0]]
-    brain = find_brain(first)
-    brains = {name: brain if scan is first else brain_within(scan, brain) for name, scan in scans.items()}
+    exam, scans, members, labels = read_real_exam(subject, ANY_NETWORK, with_labels=True)
+    first, brain = next(iter(scans.values())), exam.brain
     volumes, levels = {}, np.ones((len(CONTRASTS), 3), np.float32)
-    for contrast, own in brains.items():
+    for contrast, (own, *_) in members.items():
         median, mean, deviation = own.levels
         if median < deviation / 2:
             raise InputError(f"{scans[contrast].name}: is z-scored or mostly negative; train on the original values")
         volumes[contrast] = (own.values() / median).clip(TISSUE_FLOOR, 16), own.mask
         peak = np.percentile(volumes[contrast][0][:, ::2, ::2][own.mask[:, ::2, ::2]], 99.9)
         levels[CONTRASTS.index(contrast)] = mean / median, deviation / median, peak
-    labelled = None if labels is None else axial_view(labels.voxels, labels.affine) > 0
+    labelled = None if labels is None else labels > 0
     if labelled is not None:
         volumes[LABELS] = labelled[brain.box].astype(np.float32), labelled[brain.box] & brain.mask
 
-    stacks, slice_mm = canvas_planes(first, brain, list(volumes.values()))
+    stacks, slice_mm = [canvas_planes(exam.grid, *volume) for volume in volumes.values()], exam.grid.slice_mm
     middle = (len(axial_view(first.voxels, first.affine)) // 2 - brain.box[0].start) * brain.spacing[0] / slice_mm
     centre = middle if depth == 1 else len(stacks[0]) // 2 + phase
     wanted = centre + (np.arange(depth) - depth // 2) * SLICE_MM / slice_mm
@@ -127,16 +135,9 @@ def _slices_at(volume: np.ndarray, positions: np.ndarray, slice_mm: float) -> np
     return np.where((below > 0) & (above > 0) & (nearest > 0), blend, nearest)
 
 
-def canvas_planes(
-    scan: Scan, brain: Brain, volumes: list[tuple[np.ndarray, np.ndarray]]
-) -> tuple[list[np.ndarray], float]:
-    """Values and their masks, from the brain's box by the runtime's own way, as [N, *CANVAS]. Also their spacing."""
-    grid = Grid(scan, brain, _ANY_NETWORK)
-    return [_on_canvas(grid.on_canvas(values, mask, TISSUE_FLOOR)) for values, mask in volumes], grid.slice_mm
-
-
-def _on_canvas(planes: np.ndarray) -> np.ndarray:
-    """Centred, by padding or cropping."""
+def canvas_planes(grid: Grid, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """From the brain's box to [N, *CANVAS]: onto the runtime's own grid, and then centred by padding or cropping."""
+    planes = grid.on_canvas(values, mask, TISSUE_FLOOR)
     spare = np.subtract(CANVAS, planes.shape[1:])
     planes = np.pad(planes, [(0, 0), *((n // 2, n - n // 2) for n in spare.clip(min=0))])
     top, left = (-spare).clip(min=0) // 2

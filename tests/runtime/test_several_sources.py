@@ -22,6 +22,8 @@ GEOMETRY = (132, 156, 14), (1, 1, 8)
 SCANS = {contrast: phantom(contrast, 0, *GEOMETRY) for contrast in CONTRASTS}
 BRAIN = SCANS["t1"].get_fdata() > 0
 
+BLOTCHES = 1000 + 3000 * ndimage.gaussian_filter(np.random.default_rng(0).normal(size=BRAIN.shape), (3, 3, 0))
+
 
 def changed(contrast, change):
     return nib.Nifti1Image(change(SCANS[contrast].get_fdata(dtype="f4").copy()), SCANS[contrast].affine)
@@ -104,7 +106,7 @@ def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from):
         ({"t2": SCANS["t2"]}, "is already T2"),
         ({"ct": SCANS["t2"]}, "no contrast 'ct'"),
         ({"flair": changed("flair", lambda voxels: voxels * (np.arange(14) == 7))}, "covers only"),
-        ({"flair": phantom("flair", 5, *GEOMETRY)}, "does not line up"),
+        ({"flair": changed("flair", lambda voxels: (BLOTCHES * BRAIN).astype("f4"))}, "does not line up"),
         ({"flair": changed("flair", np.sign)}, "mask or label map"),
         (dict.fromkeys(("t1c", "t2", "flair"), SCANS["t2"]), "at most 3"),
     ],

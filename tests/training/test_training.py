@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import nibabel as nib
 import numpy as np
@@ -43,6 +44,25 @@ def test_the_paper_s_split_is_by_subject_whatever_the_year_s_names(tmp_path):
     split = split_subjects(tmp_path, PRESETS["paper"].split, list(ALL_TASKS))
     assert [len(part) for part in vars(split).values()] == [1000, 200, 50, 1]
     assert len({subject.name for part in vars(split).values() for subject in part}) == 1251
+
+
+def test_a_patient_s_sessions_stay_on_one_side_and_a_resumed_run_keeps_its_split(tmp_path):
+    for patient, session, suffix in product(range(10), "ab", ("T1w", "T2w")):
+        (folder := tmp_path / f"sub-{patient}/ses-{session}/anat").mkdir(parents=True, exist_ok=True)
+        (folder / f"sub-{patient}_ses-{session}_{suffix}.nii.gz").touch()
+    split = split_subjects(tmp_path, (0.2, 0.1), list(ALL_TASKS))
+    patients = [{subject.name.split("_")[0] for subject in part} for part in vars(split).values()]
+    assert ([len(part) for part in patients], len(split.training)) == ([7, 2, 1, 0], 14)
+    names = {part: [subject.name for subject in subjects] for part, subjects in vars(split).items()}
+    assert split_subjects(tmp_path, (0.5, 0), list(ALL_TASKS), names) == split
+
+
+def test_contrasts_on_different_grids_are_aligned_for_training(tmp_path):
+    folder = write_subject(tmp_path, "a", kinds=("t1", "t2"), shape=(132, 156, 56), spacing=(1, 1, 2))
+    before, t2 = load_block(find_subjects(tmp_path)[0], DEPTH).planes, nib.load(folder / "a_t2.nii.gz")
+    nib.save(nib.Nifti1Image(np.asarray(t2.dataobj), t2.affine + 6 * np.eye(4, k=3)), folder / "a_t2.nii.gz")
+    after = load_block(find_subjects(tmp_path)[0], DEPTH).planes
+    assert 0 < np.abs(after - before)[:, 2][before[:, 2] > 0].mean(dtype=float) < 0.02
 
 
 def test_a_subject_in_both_train_and_val_is_refused(tmp_path):
