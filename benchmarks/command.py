@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from ptrt.runtime.core.errors import InputError, PtrtError, Refusal
+from ptrt.runtime.core.errors import InputError, as_exit_status
 
 DeviceName = Enum("DeviceName", {name: name for name in ("auto", "cpu", "cuda")})  # type: ignore[misc]
 Device = Annotated[DeviceName, typer.Option(help="Where to train or segment. auto is the GPU if there is one.")]
@@ -25,11 +25,8 @@ def run(
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     for command in commands:
         app.command()(command)
-    try:
+    with as_exit_status():
         app(repeated_options(sys.argv[1:] if arguments is None else arguments, lists))
-    except PtrtError as error:
-        print("ptrt:", " ".join(str(error).splitlines()), file=sys.stderr)
-        sys.exit(2 if isinstance(error, Refusal) else 1)
     sys.exit(0)
 
 

@@ -9,7 +9,6 @@ from typer import Argument, Option
 
 from ptrt.cli import options
 from ptrt.cli.options import value_of
-from ptrt.cli.synth import contrast_and_path
 from ptrt.cli.train import Device, Preset
 from ptrt.runtime.core.errors import BackendUnavailable, InputError, require
 from ptrt.runtime.core.files import check_output, write_bytes, write_json
@@ -22,10 +21,7 @@ def bench(
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The chart goes beside it. [default: ptrt-bench-TIME.json]")
     ] = None,
-    others: Annotated[
-        list[str] | None,
-        Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast, on SCAN's grid. Repeatable."),
-    ] = None,
+    others: options.Others = None,
     source: options.Source = None,
     target: options.Target = None,
     device: Annotated[Device | None, Option(help="[default: the GPU if there is one]")] = None,
@@ -45,7 +41,7 @@ def bench(
         require(module, "bench", "the benchmark")
     json = json or Path(time.strftime("ptrt-bench-%Y%m%d-%H%M%S.json"))
     chart = json.with_name(json.name.removesuffix(".json") + ".png")
-    inputs = latency.Inputs.read(scan, [contrast_and_path(other) for other in others or ()], value_of(source))
+    inputs = latency.Inputs.read(scan, options.further_scans(others), value_of(source))
     read = [file for given in (inputs.given, *(other for _, other in inputs.others)) for file in given.files]
     for path in (json, chart):
         check_output(path, overwrite=overwrite, inputs=read)

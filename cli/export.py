@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _require_training_libraries(purpose: str) -> None:
-    for module in ("torch", "onnx", "onnxscript", "safetensors", "skimage"):
+    for module in ("torch", "onnx", "onnxscript", "safetensors", "scipy"):
         require(module, "train", purpose)
 
 

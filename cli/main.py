@@ -1,7 +1,5 @@
 """The `ptrt` command. Commands import their work lazily, so that `--help` and `synth` start fast."""
 
-import sys
-
 import typer
 
 from ptrt.cli.batch import batch
@@ -13,7 +11,7 @@ from ptrt.cli.export import calibrate, export
 from ptrt.cli.synth import synth
 from ptrt.cli.train import train
 from ptrt.cli.verify import verify
-from ptrt.runtime.core.errors import PtrtError, Refusal, needing_memory
+from ptrt.runtime.core.errors import as_exit_status
 
 app = typer.Typer(
     help="Synthesise a missing brain MRI contrast. For research, not for diagnosis.",
@@ -35,9 +33,5 @@ app.command()(doctor)
 
 
 def main() -> None:
-    try:
-        with needing_memory("this command"):
-            app(prog_name="ptrt")
-    except PtrtError as error:
-        print("ptrt:", " ".join(str(error).splitlines()), file=sys.stderr)
-        sys.exit(2 if isinstance(error, Refusal) else 1)
+    with as_exit_status():
+        app(prog_name="ptrt")

@@ -20,6 +20,9 @@ Target = Annotated[
     ContrastName | None,
     Option("--to", case_sensitive=False, help="The contrast to make. [default: t1->t2, t2->flair, flair->t1]"),
 ]
+Others = Annotated[
+    list[str] | None, Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast of this subject. Repeatable.")
+]
 Model = Annotated[Path | None, Option(metavar="BUNDLE", help="A bundle folder. [default: the bundled model]")]
 Backend = Annotated[BackendName | None, Option(case_sensitive=False, help="[default: auto, the fastest that works]")]
 Precision = Annotated[PrecisionName | None, Option(case_sensitive=False, help="[default: the back end's own]")]
@@ -35,6 +38,18 @@ Engines = Annotated[Path | None, Option(metavar="DIR", help="The TensorRT engine
 
 def value_of(choice: Enum | None) -> Any:
     return None if choice is None else ALIASES.get(choice.value, choice.value)
+
+
+def further_scans(texts: list[str] | None) -> list[tuple[str | None, Path]]:
+    return [_contrast_and_path(text) for text in texts or ()]
+
+
+def _contrast_and_path(text: str) -> tuple[str | None, Path]:
+    """A shell leaves the tilde in `t2=~/scan.nii` as it is."""
+    word, equals, rest = text.partition("=")
+    if equals and word.lower() in (*CONTRASTS, *ALIASES):
+        return word, Path(rest).expanduser() if rest.startswith("~/") else Path(rest)
+    return None, Path(text)
 
 
 def note(message: str) -> None:

@@ -11,7 +11,7 @@ from ptrt.cli import options
 from ptrt.cli.options import value_of
 from ptrt.cli.startup import import_lean
 from ptrt.runtime.core.errors import OutputError
-from ptrt.runtime.core.tasks import ALIASES, CONTRASTS, display
+from ptrt.runtime.core.tasks import CONTRASTS, display
 
 if TYPE_CHECKING:
     from ptrt.runtime import Synthesis
@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 def synth(
     scan: Annotated[Path, Argument(metavar="IN", help="A NIfTI or MGZ file, or a DICOM series folder.")],
     out: Annotated[Path, Argument(metavar="OUT", help="A .nii.gz or .nii file; for DICOM input, also a folder.")],
-    others: Annotated[
-        list[str] | None,
-        Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast of this subject. Repeatable."),
-    ] = None,
+    others: options.Others = None,
     source: options.Source = None,
     target: options.Target = None,
     model: options.Model = None,
@@ -50,7 +47,7 @@ def synth(
 
     def read() -> tuple[Source, list[Named]]:
         with timings.of("read"):
-            return read_sources(scan, mask, [contrast_and_path(other) for other in others or ()])
+            return read_sources(scan, mask, options.further_scans(others))
 
     with ExitStack() as stack:
         reading = stack.enter_context(ThreadPoolExecutor(1)).submit(read)  # while the model loads
@@ -71,14 +68,6 @@ def synth(
     for note in result.notes:
         options.note(note)
     print(summary(result), f"Wrote {' and '.join(map(str, written))}", sep="\n")
-
-
-def contrast_and_path(text: str) -> tuple[str | None, Path]:
-    """A shell leaves the tilde in `t2=~/scan.nii` as it is."""
-    word, equals, rest = text.partition("=")
-    if equals and word.lower() in (*CONTRASTS, *ALIASES):
-        return word, Path(rest).expanduser() if rest.startswith("~/") else Path(rest)
-    return None, Path(text)
 
 
 def check_name_fits(out: Path, sources: tuple[str, ...], default: str) -> None:

@@ -15,13 +15,18 @@ from ptrt.runtime.core.errors import (
 )
 
 if TYPE_CHECKING:
+    from ptrt.runtime.bundle.graphs import Graph
+    from ptrt.runtime.bundle.manifest import Bundle
+    from ptrt.runtime.core.tasks import Task
     from ptrt.runtime.synthesis import Synthesis
     from ptrt.runtime.synthesizer import Synthesizer
 
 __all__ = [
     "AccuracyError",
     "BackendUnavailable",
+    "Bundle",
     "BundleError",
+    "Graph",
     "InputError",
     "OutOfMemory",
     "OutputError",
@@ -29,10 +34,18 @@ __all__ = [
     "Refusal",
     "Synthesis",
     "Synthesizer",
+    "Task",
 ]
+_MODULES = {
+    "Bundle": "bundle.manifest",
+    "Graph": "bundle.graphs",
+    "Synthesis": "synthesis",
+    "Synthesizer": "synthesizer",
+    "Task": "core.tasks",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{name.lower()}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

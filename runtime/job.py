@@ -17,8 +17,6 @@ from ptrt.runtime.imaging.slices import Slices, joined
 from ptrt.runtime.synthesis import Timings
 
 NEGLIGIBLE_SHARE = 0.001
-FULL_COVERAGE = 0.95
-USUAL_BRAIN_ML = (800, 2100)
 
 
 class Placed(NamedTuple):
@@ -76,30 +74,6 @@ class Job:
                 break
             left = rest
         return passes
-
-    def doubts(self) -> list[str]:
-        """Reasons to look at the result before using it."""
-        least, most = USUAL_BRAIN_ML
-        doubts = [note for placed in self.scans for note in (*placed.given.scan.notes, placed.identity.doubt) if note]
-        if not least <= self.brain_ml <= most:
-            doubts.append(f"the brain measures {self.brain_ml:.0f} mL, and {least} to {most} is usual")
-        return doubts
-
-    @property
-    def notes(self) -> list[str]:
-        notes = []
-        for placed in self.scans:
-            if placed.moved_mm is not None:
-                notes.append(
-                    f"the {display(placed.identity.contrast)} was registered onto the {display(self.sources[0])}, "
-                    f"which moved it by up to {placed.moved_mm:.1f} mm"
-                )
-            if placed.coverage < FULL_COVERAGE:
-                notes.append(
-                    f"the {display(placed.identity.contrast)} covers {placed.coverage:.0%} of the brain, "
-                    "and the rest is made without it"
-                )
-        return notes
 
 
 def prepare_job(

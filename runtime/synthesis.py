@@ -67,6 +67,8 @@ class Synthesis:
     """This back end against PyTorch, on the bundle's probe, on this machine."""
     skull_stripped: bool
     brain_ml: float
+    least_certain: dict[str, Any] | None
+    """The 12 mm cube where the model expects its largest `error`, over the median, and its centre as `ras_mm`."""
     doubts: tuple[str, ...]
     """Reasons to look at this result before using it."""
     notes: tuple[str, ...]

@@ -15,14 +15,16 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.choices import check_sampling
 from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing_memory
 from ptrt.runtime.core.network import DEVIATION
-from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, display
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task
 from ptrt.runtime.core.threads import granted_threads
+from ptrt.runtime.doubts import doubts_of, notes_of
 from ptrt.runtime.formats.nifti_writing import image_like
 from ptrt.runtime.formats.sources import Source, read_source
-from ptrt.runtime.formats.volumes import ScanLike, is_synthetic
+from ptrt.runtime.formats.volumes import ScanLike
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
+from ptrt.runtime.imaging.uncertainty import least_certain_cube
 from ptrt.runtime.job import Job, prepare_job
-from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT, Synthesis, Timings, made_from
+from ptrt.runtime.synthesis import Synthesis, Timings, made_from
 
 Others = Mapping[str, ScanLike] | Sequence[ScanLike | tuple[str | None, ScanLike]]
 Named = tuple[str | None, Source]
@@ -111,12 +113,13 @@ class Synthesizer:
             backend, passed_over = self._selector.choose(task, noisy)
         with timings.of("prepare"):
             passes = job.passes(task)
+        own_deviation = DEVIATION in self.bundle.network.outputs
         maps: list[np.ndarray] = []
         for part, slices in passes:
             with timings.of("load"):
                 runner = self._selector.choose(part, noisy).backend
             with timings.of("network"):
-                made = image_and_deviation(runner, slices, part, sd, samples, seed)
+                made = image_and_deviation(runner, slices, part, samples, seed)
                 for whole, piece in zip(maps, made, strict=False):
                     np.copyto(whole, piece, where=slices.mask)
                 maps = maps or made
@@ -125,19 +128,10 @@ class Synthesizer:
             like, what = first.given.scan.image, made_from(task.target, job.sources)
             guess = "; enhancement is a guess" * (task.target == ENHANCED)
             image = image_like(like, job.grid.restore(maps[0], OUTPUT_FLOOR), what + guess)
-            deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if maps[1:] else None
-        doubts = job.doubts()
-        notes = [
-            *job.notes,
-            job.skull_stripped and "the scan has a skull, which deepbet stripped",
-            *(
-                f"the {display(placed.identity.contrast)} is itself synthetic"
-                for placed in job.scans
-                if is_synthetic(placed.given.scan.image)
-            ),
-            task.target == ENHANCED and GUESSED_ENHANCEMENT,
-            *passed_over,
-        ]
+            deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if sd or noisy else None
+            cube = least_certain_cube(maps[1], first.slices.mask, job.grid.slice_mm) if own_deviation else None
+        least_certain = {"error": round(cube.error, 3), "ras_mm": job.grid.in_the_world(cube.centre)} if cube else None
+        doubts = doubts_of(job, task, least_certain)
         return Synthesis(
             image=image,
             deviation=deviation,
@@ -160,8 +154,9 @@ class Synthesizer:
             probe_db=round(backend.prove(task, noisy), 1),
             skull_stripped=job.skull_stripped,
             brain_ml=job.brain_ml,
+            least_certain=least_certain,
             doubts=tuple(doubts),
-            notes=tuple(dict.fromkeys(note for note in (*doubts, *notes) if note)),
+            notes=tuple(dict.fromkeys([*doubts, *notes_of(job, task), *passed_over])),
             timings=timings,
         )
 

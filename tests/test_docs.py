@@ -12,6 +12,10 @@ import typer
 from phantoms import phantom
 
 from ptrt.cli.main import app
+from ptrt.runtime import Bundle, Task
+from ptrt.runtime.bundle.agreement import compare
+from ptrt.runtime.bundle.probe import read_probe
+from ptrt.runtime.core.onnx_sessions import onnxruntime
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,6 +36,8 @@ def folder(tmp_path):
     (tmp_path / "study/sub-01/anat").mkdir(parents=True)
     for name in ("t1.nii.gz", "study/sub-01/anat/sub-01_T1w.nii.gz"):
         nib.save(scan, tmp_path / name)
+    for contrast, name in (("flair", "flair.nii.gz"), ("t1c", "t1ce.nii.gz")):
+        nib.save(phantom(contrast, shape=(132, 156, 18), spacing=(1, 1, 6)), tmp_path / name)
     return tmp_path
 
 
@@ -47,7 +53,15 @@ def test_python_examples_run(page, folder):
     for code in blocks(ROOT / page, "python"):
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=folder)
         assert done.returncode == 0, done.stderr
-    assert len(list(folder.rglob("*.nii.gz"))) == 3
+    assert len(list(folder.rglob("*.nii.gz"))) >= 5
+
+
+def test_a_graph_written_out_is_that_of_its_task(tmp_path):
+    subprocess.run([sys.executable, "-c", *blocks(ROOT / "docs/bundle-format.md", "python")], cwd=tmp_path, check=True)
+    slices, expected, _ = read_probe(Bundle(), Task(("t1", "flair"), "t2"), noisy=False)
+    session = onnxruntime().InferenceSession(tmp_path / "my-graph/t1+flair-t2.fp16.onnx")
+    (image,) = session.run(["image"], {"stack": slices.stacks.reshape(2, 10, *expected.shape[1:])})
+    assert compare(expected, image[:, 0], slices.mask).decibels > 50
 
 
 def test_the_training_example_runs(folder, phantom_cohort, ptrt):

@@ -10,6 +10,7 @@ import typer
 
 from ptrt.model.checkpoint import pack_model
 from ptrt.runtime.backends.weights import load_weights
+from ptrt.runtime.core.errors import as_exit_status
 from ptrt.runtime.core.files import check_output, write_bytes
 from ptrt.runtime.core.tasks import ALL_TASKS
 from ptrt.training.batches import Sampler
@@ -47,4 +48,5 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    with as_exit_status():
+        typer.run(main)

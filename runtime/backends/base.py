@@ -132,7 +132,7 @@ class Backend(ABC):
         return self.run_unproven(slices, task, draw)
 
     def run_with_deviation(self, slices: Slices, task: Task) -> np.ndarray:
-        """[2, N, H, W]: the image, and the error that the model expects of it."""
+        """[outputs, N, H, W]: the image and, if the model has that output, the error that it expects."""
         self.prove(task)
         return self.all_outputs(slices, task)
 

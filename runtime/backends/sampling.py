@@ -11,12 +11,12 @@ from ptrt.runtime.imaging.slices import Draw, Slices
 
 
 def image_and_deviation(
-    backend: Backend, slices: Slices, task: Task, sd: bool, samples: int | None, seed: int
+    backend: Backend, slices: Slices, task: Task, samples: int | None, seed: int
 ) -> list[np.ndarray]:
-    """The deviation follows the image only with `sd` or `samples`."""
+    """Without samples, a model that has no deviation of its own gives only the image."""
     if samples:
         return _moments(backend, slices, task, samples, seed)
-    return list(backend.run_with_deviation(slices, task)) if sd else [backend.run(slices, task)]
+    return list(backend.run_with_deviation(slices, task))
 
 
 def _moments(backend: Backend, slices: Slices, task: Task, samples: int, seed: int) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """The errors ptrt raises on purpose. Each message is one line: the file, the cause and the remedy."""
 
 import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -51,6 +52,17 @@ def needing_memory(name: str) -> Iterator[None]:
         raise OutOfMemory(
             f"{name}: ran out of memory; free some, ask the job for more, or use fewer --threads"
         ) from error
+
+
+@contextmanager
+def as_exit_status() -> Iterator[None]:
+    """For a command: an error becomes one line on standard error."""
+    try:
+        with needing_memory("this command"):
+            yield
+    except PtrtError as error:
+        print("ptrt:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refusal) else 1)
 
 
 def install_hint(extra: str) -> str:

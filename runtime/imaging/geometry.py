@@ -1,7 +1,8 @@
 """Between a scan's own grid and the model's: axis order, boxes and resampling. Arrays here are [z, y, x], RAS."""
 
 import numpy as np
-from nibabel.orientations import apply_orientation, io_orientation
+from nibabel.affines import from_matvec
+from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 from numpy.typing import ArrayLike
 
 Box = tuple[slice, ...]
@@ -19,6 +20,12 @@ def axial_view(voxels: np.ndarray, affine: np.ndarray) -> np.ndarray:
 def axial_spacing(affine: np.ndarray) -> np.ndarray:
     """Millimetres per voxel along the axes of `axial_view`."""
     return np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(io_orientation(affine)[:, 0])][::-1]
+
+
+def box_affine(affine: np.ndarray, shape: tuple[int, ...], box: Box) -> np.ndarray:
+    """From [x, y, z] in a box of the axial view to the world."""
+    corner = from_matvec(np.eye(3), [side.start for side in reversed(box)])
+    return affine @ inv_ornt_aff(io_orientation(affine), shape) @ corner
 
 
 def model_shape(shape: tuple[int, ...], spacing: np.ndarray) -> tuple[int, ...]:

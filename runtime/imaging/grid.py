@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 import numpy as np
+from nibabel.affines import apply_affine
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.threads import in_blocks
 from ptrt.runtime.imaging.brain import Brain
-from ptrt.runtime.imaging.geometry import axial_view, model_shape, resample, resample_inside
+from ptrt.runtime.imaging.geometry import axial_view, box_affine, model_shape, resample, resample_inside
 from ptrt.runtime.imaging.intensity import OUTPUT_SCALE, SOURCE_RANGE, standardise
 from ptrt.runtime.imaging.scan import Scan
 from ptrt.runtime.imaging.slices import MAX_SIDE, SIDE_MULTIPLE, Slices, drawn_with_context
@@ -21,14 +22,13 @@ MAX_STRAY_SHARE = 0.001
 class Grid:
     """A canvas of about 1 mm around the brain. Any scan that shares the first one's voxels can be placed on it."""
 
-    def __init__(self, scan: Scan, brain: Brain, network: Network, side: int = 0, threads: int = 1) -> None:
-        """Slices are at least `side` pixels each way."""
+    def __init__(self, scan: Scan, brain: Brain, network: Network, threads: int = 1) -> None:
         self._shape, self._affine, self._box, self._mask = scan.voxels.shape, scan.affine, brain.box, brain.mask
         self._network, self._threads = network, threads
         shape = model_shape(brain.mask.shape, brain.spacing)
         self._model_mask = mask = _mask_at(brain.mask, shape)
 
-        side = max(side, 0 if network.croppable else WHOLE_SLICE_SIDE)
+        side = 0 if network.croppable else WHOLE_SLICE_SIDE
         footprint = mask.view(np.uint8).sum(axis=0, dtype=np.uint16)
         rows, columns = (_place(footprint.sum(axis=axis), network.stride, side) for axis in (1, 0))
         self._on_grid, self._on_canvas = ((..., rows[part], columns[part]) for part in (0, 1))
@@ -55,6 +55,15 @@ class Grid:
         mask, canvas = self._mask if mask is None else mask, np.zeros(self._canvas_shape, np.float32)
         self._draw(canvas, values.__getitem__, (mask, self._at_model_resolution(mask)), floor)
         return canvas
+
+    def in_the_world(self, place: tuple[float, float, float]) -> list[float]:
+        """From [z, y, x] on the canvas to RAS millimetres."""
+        shifts = [
+            0,
+            *(kept.start - placed.start for kept, placed in zip(self._on_grid[1:], self._on_canvas[1:], strict=True)),
+        ]
+        in_box = (np.add(place, shifts) + 0.5) * self._mask.shape / self._model_mask.shape - 0.5
+        return apply_affine(box_affine(self._affine, self._shape, self._box), in_box[::-1]).round(1).tolist()
 
     def _at_model_resolution(self, mask: np.ndarray) -> np.ndarray:
         return self._model_mask if mask is self._mask else _mask_at(mask, self._model_mask.shape) & self._model_mask

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import SimpleITK as itk
 from nibabel.affines import apply_affine, from_matvec
-from nibabel.orientations import inv_ornt_aff, io_orientation
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging.brain import Brain
-from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.geometry import axial_view, box_affine
 from ptrt.runtime.imaging.intensity import brain_levels
 from ptrt.runtime.imaging.scan import Scan
 
@@ -39,8 +38,7 @@ class Volume:
 
     def __init__(self, scan: Scan, brain: Brain) -> None:
         self.name, self.brain = scan.name, brain
-        to_world = scan.affine @ inv_ornt_aff(io_orientation(scan.affine), scan.voxels.shape)
-        self.box_affine = to_world @ from_matvec(np.eye(3), [side.start for side in reversed(brain.box)])
+        self.box_affine = box_affine(scan.affine, scan.voxels.shape, brain.box)
         # Empty space is evidence only where the scanner looked.
         field, wanted = axial_view(scan.voxels, scan.affine).shape, np.ceil(MARGIN_MM / brain.spacing).astype(int)
         margins = [

@@ -22,7 +22,7 @@ GEOMETRY = (132, 156, 14), (1, 1, 8)
 SCANS = {contrast: phantom(contrast, 0, *GEOMETRY) for contrast in CONTRASTS}
 BRAIN = SCANS["t1"].get_fdata() > 0
 
-BLOTCHES = 1000 + 3000 * ndimage.gaussian_filter(np.random.default_rng(0).normal(size=BRAIN.shape), (3, 3, 0))
+BLOTCHES = 1000 + 3000 * ndimage.gaussian_filter(np.random.default_rng(7).normal(size=BRAIN.shape), (3, 3, 0))
 
 
 def changed(contrast, change):

@@ -41,16 +41,12 @@ class CpuBackend(OnnxCpuBackend):
             for window in batch.split(1):
                 stack = stacks[window.z.start, ..., window.y, window.x]
                 workspace.plane("stack", *size).reshape(stack.shape)[:] = stack
-                workspace.plane("mask", *size)[:] = self._wanted(slices, window)
+                workspace.plane("mask", *size)[:] = slices.footprint(window.z)[window.y, window.x]
                 if draw is not None:
                     draw.fill(workspace.plane("noise", *size)[None], slices, window, brain_only=True)
                 self._paste(out, window, workspace.run(*size))
 
         return run
-
-    def _wanted(self, slices: Slices, window: Window) -> np.ndarray | bool:
-        """Only pixels near these are computed."""
-        return slices.footprint(window.z)[window.y, window.x]
 
     def _workspace(self, program: Program) -> Workspace:
         """A thread keeps only its last, so that memory does not grow with the tasks run."""

@@ -1,0 +1,45 @@
+"""Reasons to look at a result before using it, and other things that its user should be told."""
+
+from typing import Any
+
+from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
+from ptrt.runtime.formats.volumes import is_synthetic
+from ptrt.runtime.job import Job
+from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
+
+USUAL_BRAIN_ML = (800, 2100)
+FULL_COVERAGE = 0.95
+# By target, as a share of its median. Tumours in the validation scans stay below these.
+USUAL_ERROR = {"t1": 0.4, "t1c": 0.9, "t2": 0.9, "flair": 0.6}
+
+
+def doubts_of(job: Job, task: Task, least_certain: dict[str, Any] | None) -> list[str]:
+    doubts = [note for placed in job.scans for note in (*placed.given.scan.notes, placed.identity.doubt) if note]
+    least, most = USUAL_BRAIN_ML
+    if not least <= job.brain_ml <= most:
+        doubts.append(f"the brain measures {job.brain_ml:.0f} mL, and {least} to {most} is usual")
+    if least_certain and least_certain["error"] > USUAL_ERROR[task.target]:
+        place = ", ".join(f"{mm:.0f}" for mm in least_certain["ras_mm"])
+        doubts.append(
+            f"the model expects to be wrong by {least_certain['error']:.0%} of typical tissue "
+            f"around ({place}) mm, in RAS; look there"
+        )
+    return doubts
+
+
+def notes_of(job: Job, task: Task) -> list[str]:
+    notes = ["the scan was not a clean brain, so ptrt found the brain in it"] * job.skull_stripped
+    for placed in job.scans:
+        name = f"the {display(placed.identity.contrast)}"
+        if is_synthetic(placed.given.scan.image):
+            notes.append(f"{name} is itself synthetic")
+        if placed.moved_mm is not None:
+            onto = display(job.sources[0])
+            notes.append(f"{name} was registered onto the {onto}, which moved it by up to {placed.moved_mm:.1f} mm")
+        if placed.coverage < FULL_COVERAGE:
+            notes.append(f"{name} covers {placed.coverage:.0%} of the brain, and the rest is made without it")
+    if task.target == ENHANCED:
+        notes.append(GUESSED_ENHANCEMENT)
+    elif task.target != "t1" and set(map(without_agent, task.sources)) == {"t1"}:
+        notes.append("a T1 shows few small lesions, so this image lacks most of them; add any T2 or FLAIR with --with")
+    return notes
