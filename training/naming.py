@@ -24,7 +24,8 @@ from ptrt.training.dice import Dice
 from ptrt.training.other_sequences import OTHER_SEQUENCES, Slice
 from ptrt.training.subjects import ANY_NETWORK, CANVAS, TISSUE_FLOOR, canvas_planes
 
-REAL_SLICES = 12
+REAL_SLICES = 16
+OTHER_WEIGHT = 0.5  # some simulated images are much like a poor real scan, which must not be refused for that
 SLICES_OF_EACH_OTHER = 24
 MOST_OTHER_SCANS = 200
 
@@ -61,7 +62,8 @@ class NamingLessons:
             others = torch.cat([*self._simulated(one), *self._stored(one)])
             slices = torch.cat([_standardised(real, many), *(_standardised(other[None], one) for other in others)])
         wanted = torch.cat([labels, labels.new_full((len(others),), self._none)])
-        return functional.cross_entropy(classifier(slices).float(), wanted, label_smoothing=0.02)
+        errors = functional.cross_entropy(classifier(slices).float(), wanted, reduction="none", label_smoothing=0.02)
+        return (errors * torch.where(wanted == self._none, OTHER_WEIGHT, 1.0)).mean()
 
     def _patches(self, subject_odds: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
         """Every plane of slices that are wide, as those are which the runtime shows the classifier."""
@@ -90,7 +92,8 @@ class NamingLessons:
             planes, grid = self._patches(self._pool.present[:, self._plain].all(1).float(), dice)
             real = sample_patch(planes[:, self._plain], grid)
             image = simulate(Slice(*torch.where(real > 0, real, 1).split(1, dim=1)), dice)
-            made.append(scanners.degrade(image.clamp(min=TISSUE_FLOOR) * (real > 0).any(1, keepdim=True), dice, 0.3))
+            tissue = (real > 0).any(1, keepdim=True) & (image != 0)
+            made.append(scanners.degrade(image.clamp(min=TISSUE_FLOOR) * tissue, dice, 0.3))
         return made
 
     def _stored(self, dice: Dice) -> list[Tensor]:

@@ -33,7 +33,7 @@ def echo_planar(image: Tensor, noise: float, dice: Dice) -> Tensor:
 
 def proton_density(real: Slice, dice: Dice) -> Tensor:
     """Grey matter above white, and fluid about as bright as grey matter."""
-    share = dice.uniform(low=0.45, high=0.68)
+    share = dice.uniform(low=0.42, high=0.6)
     return (real.flair.lerp(real.t1, dice.uniform(high=0.5)) * share + real.t2**0.8 * (1 - share)) * real.flair**0.15
 
 
@@ -46,7 +46,7 @@ def diffusivity(real: Slice, dice: Dice) -> Tensor:
 def diffusion_weighted(real: Slice, dice: Dice) -> Tensor:
     fluid = (real.t2 - 1.3).relu() + (0.8 - real.flair).relu()
     image = real.t2 ** dice.uniform(low=0.3, high=0.9) * (-dice.uniform(low=1.2, high=2.2) * fluid).exp()
-    image = image.lerp(real.flair, dice.uniform(high=0.5)) + dice.uniform(high=0.4)
+    image = image.lerp(real.flair, dice.uniform(high=0.3)) + dice.uniform(high=0.3)
     return echo_planar(image * (1 + 0.07 * texture(image, 7, dice)), 0.1, dice)
 
 
@@ -72,13 +72,16 @@ def scrambled(real: Slice, dice: Dice) -> Tensor:
 
 
 def calibration_object(real: Slice, dice: Dice) -> Tensor:
-    """A few even ellipses, or blobs."""
+    """A few even ellipses or blobs, sometimes in a round container with a wall."""
     y, x = torch.meshgrid(*(torch.linspace(-1, 1, n, device=dice.device) for n in real.t1.shape[2:]), indexing="ij")
     centres, radii = dice.uniform(2, 6, 1, 1, low=-0.7, high=0.7), dice.uniform(2, 6, 1, 1, low=0.05, high=0.6)
     inside = ((y - centres[:, 0]) / radii[:, 0]) ** 2 + ((x - centres[:, 1]) / radii[:, 1]) ** 2 < 1
     image = (inside * 0.5 * dice.normal(6, 1, 1) * (dice.uniform(6, 1, 1) < 0.7)).sum(1, keepdim=True)
     blobs = dice.chance(0.3) * 0.3 * texture(image, 5, dice).lerp(texture(image, 20, dice), dice.uniform())
-    return (box_mean(image, 3) + blobs).exp() + 0.1 * dice.uniform() ** 2 * texture(image, 1, dice)
+    reach = ((y - 0.3 * dice.normal()) / dice.uniform(low=1, high=1.7)).hypot((x - 0.3 * dice.normal()) / 1.1)
+    contained, wall = dice.chance(0.6), (reach > dice.uniform(low=0.88, high=0.98)) * dice.normal()
+    made = (box_mean(image + contained * wall, 3) + blobs).exp() + 0.1 * dice.uniform() ** 2 * texture(image, 1, dice)
+    return made.clamp(min=0.05) * (1 - contained * (reach > 1))
 
 
 OTHER_SEQUENCES: tuple[Callable[[Slice, Dice], Tensor], ...] = (

@@ -13,6 +13,7 @@ from ptrt.runtime.imaging.slices import Slices, widest_slices
 VOTING_SLICES = 7
 SURE = 0.7
 IMPLAUSIBLE = 0.1
+OUT_OF_THE_QUESTION = 0.02
 
 
 class Identity(NamedTuple):
@@ -29,10 +30,10 @@ class Classifier:
         self._session, self._labels = cpu_session(bundle.read(CLASSIFIER)), bundle.network.labels
 
     def probabilities(self, slices: Slices) -> dict[str, float]:
-        """Averaged over slices through the bulk of the brain. The rest, up to 1, is for none of the contrasts."""
+        """From slices through the bulk of the brain. The rest, up to 1, is for none of the contrasts."""
         logits = self._session.run(None, {"slices": slices.centres(widest_slices(slices.mask, VOTING_SLICES))[:, None]})
-        odds = np.exp(logits[0] - logits[0].max(axis=1, keepdims=True))
-        return dict(zip(self._labels, (odds / odds.sum(axis=1, keepdims=True)).mean(axis=0).tolist(), strict=False))
+        odds = np.exp((evidence := logits[0].mean(axis=0)) - evidence.max())
+        return dict(zip(self._labels, (odds / odds.sum()).tolist(), strict=False))
 
 
 def identify(
@@ -46,13 +47,16 @@ def identify(
     seen = max(probabilities, key=lambda label: (of_sequence(label), probabilities[label]))
     sure, ask = of_sequence(seen) >= SURE, f"say which it is with {option}t1, t1c, t2 or flair"
     if given is None and named is None and not sure:
-        raise InputError(f"{scan}: neither its name nor the image shows its contrast for certain; {ask}")
+        raise InputError(
+            f"{scan}: neither its name nor the image shows it to be a T1, T1c, T2 or FLAIR; if it is, {ask}"
+        )
     contrast, doubt = given or named or seen, None
     if enhanced and contrast == "t1":
         contrast, doubt = (contrast, "its file declares a contrast agent") if given else (ENHANCED, None)
     if (probability := of_sequence(contrast)) < IMPLAUSIBLE:
-        if sure and not given:
-            raise InputError(f"{scan}: its name says {display(contrast)}, but it looks like {display(seen)}; {ask}")
+        if not given and (sure or probability < OUT_OF_THE_QUESTION):
+            looks = display(seen) if sure else "another sequence"
+            raise InputError(f"{scan}: its name says {display(contrast)}, but the image looks like {looks}; {ask}")
         doubt = f"the image does not look like {display(contrast)}" + (f", but like {display(seen)}" if sure else "")
     elif probability < SURE:
         doubt = f"the classifier is only {probability:.0%} sure that it is {display(contrast)}"
