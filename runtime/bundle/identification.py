@@ -47,9 +47,7 @@ def identify(
     seen = max(probabilities, key=lambda label: (of_sequence(label), probabilities[label]))
     sure, ask = of_sequence(seen) >= SURE, f"say which it is with {option}t1, t1c, t2 or flair"
     if given is None and named is None and not sure:
-        raise InputError(
-            f"{scan}: neither its name nor the image shows it to be a T1, T1c, T2 or FLAIR; if it is, {ask}"
-        )
+        raise InputError(f"{scan}: neither its name nor the image shows its contrast for certain; {ask}")
     contrast, doubt = given or named or seen, None
     if enhanced and contrast == "t1":
         contrast, doubt = (contrast, "its file declares a contrast agent") if given else (ENHANCED, None)
