@@ -1,13 +1,16 @@
 """What a file's name, folder and header say about whose scan it is and which contrast it shows."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ptrt.runtime.catalogue import listing
+from ptrt.runtime.catalogue.sessions import Catalogue, is_plain
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.core.tasks import CONTRASTS
-from ptrt.runtime.formats.names import LABELS, ScanName, parse_name, scan_stem
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED
+from ptrt.runtime.formats.names import LABELS, ScanName, parse_name, scan_stem, tells_of_agent
 from ptrt.runtime.formats.volumes import SYNTHETIC_MARK, is_synthetic, open_image
 
 _SYNTHETIC_WORDS = r"syn|synth|synthetic|synthesi[sz]ed|fake|pred|predicted|prediction|gen|generated"
@@ -67,6 +70,23 @@ def describe(path: Path, root: Path, label: str, contrast: str | None, also_drop
     return _with_header(Entry(path, f"{label}/{relative.as_posix()}", parts, kind, marked))
 
 
+def describe_real(catalogue: Catalogue, label: str, contrast: str | None) -> Iterator[Entry]:
+    """The catalogue has the last word on a scan's contrast, and on its subject unless its name is a plain one."""
+    root, labels = catalogue.root, {scan for _, scan in catalogue.labels}
+
+    def described(scan: listing.Entry) -> Entry:
+        entry = describe(root / scan.path, root, label, contrast)
+        kind = LABELS if scan in labels else None if scan.declared.other else scan.contrast or entry.kind
+        return replace(entry, kind=kind, synthetic=entry.synthetic or scan.declared.synthetic)
+
+    for session in catalogue.sessions:
+        subject = describe(root / session.folder / f"{session.name}_t1.nii", root, label, None).subject
+        for scan in session.scans:
+            yield replace(described(scan), subject=subject) if scan.contrast and not is_plain(scan) else described(scan)
+    variants = {scan for session in catalogue.sessions for scan, _ in session.unread if scan.contrast}
+    yield from (described(scan) for scan, _ in catalogue.unused if not scan.unreadable and scan not in variants)
+
+
 def _with_header(entry: Entry) -> Entry:
     """ptrt's header outranks the name, which may be the source's. But a segmenter may copy a header to its labels."""
     with suppress(InputError):  # a damaged file is paired by its name, and reported when it is read
@@ -89,4 +109,5 @@ def _parse(stem: str, also_drop: str | None) -> tuple[str, str | None, bool]:
         pattern += rf"|^(?:{words})[-_. ]"
     stem, found = re.subn(pattern, "", stem, flags=re.IGNORECASE)
     name = parse_name(Path(f"{stem}.nii.gz")) if stem else ScanName("", None)
-    return name.subject, name.kind, marked or bool(sources or found)
+    parts = (part for part in name.subject.split("_") if name.kind != ENHANCED or not tells_of_agent(part))
+    return "_".join(parts), name.kind, marked or bool(sources or found)

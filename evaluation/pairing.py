@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ptrt.evaluation.labels import is_label_map
-from ptrt.evaluation.naming import Entry, describe, is_deviation_map
+from ptrt.evaluation.naming import Entry, describe, describe_real, is_deviation_map
 from ptrt.runtime.catalogue.listing import scan_files
+from ptrt.runtime.catalogue.sessions import read_catalogue
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_scan
@@ -87,9 +88,15 @@ def pair_folders(real_dir: Path, synthetic_dirs: Sequence[Path], contrast: str |
 def _real_entries(root: Path, synthetic_dirs: Sequence[Path], contrast: str | None, pairing: Pairing) -> list[Entry]:
     nested = [folder for folder in synthetic_dirs if _strictly_inside(folder, root)]
     shared = any(folder.resolve() == root.resolve() for folder in synthetic_dirs)
-    entries = []
-    for path in _scans(root, outside=nested, skip=frozenset({"derivatives"})):
-        entry = describe(path, root, root.resolve().name, contrast)
+    catalogue, entries = read_catalogue(root, outside=nested), []
+    pairing.unpaired += [
+        Remark("", f"{root.resolve().name}/{scan.path.as_posix()}", why)
+        for scan, why in catalogue.unused
+        if scan.unreadable
+    ]
+    for entry in sorted(describe_real(catalogue, root.resolve().name, contrast), key=lambda entry: entry.path):
+        if is_deviation_map(entry.path):
+            continue
         if not entry.synthetic:
             entries.append(entry)
         elif not shared:
@@ -113,10 +120,10 @@ def _synthetic_entries(
     return entries
 
 
-def _scans(root: Path, outside: Sequence[Path], skip: frozenset[str] = frozenset()) -> list[Path]:
+def _scans(root: Path, outside: Sequence[Path]) -> list[Path]:
     return [
         path
-        for path in scan_files(root, skip)
+        for path in scan_files(root)
         if not is_deviation_map(path) and not any(path.parent.resolve().is_relative_to(o.resolve()) for o in outside)
     ]
 

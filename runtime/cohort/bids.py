@@ -10,7 +10,7 @@ from ptrt.runtime.catalogue.sessions import BIDS_SUFFIXES
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.files import json_bytes
 from ptrt.runtime.core.tasks import ENHANCED
-from ptrt.runtime.formats.names import entities, name_words, scan_stem
+from ptrt.runtime.formats.names import entities, scan_stem, tells_of_agent
 from ptrt.runtime.formats.sidecars import read_object
 from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT, Synthesis, made_from
 
@@ -28,7 +28,7 @@ def derived_name(source: str, target: str, description: str) -> str:
     kept = [
         f"{key}-{value}"
         for key, value in entities(source).items()
-        if key != "desc" and not name_words(f"sub-0_{key}-{value}_T1w").enhanced and (key, target) != ("ce", ENHANCED)
+        if key != "desc" and not tells_of_agent(f"{key}-{value}") and (key, target) != ("ce", ENHANCED)
     ]
     if target == ENHANCED:
         kept.insert(sum(part.partition("-")[0] in _BEFORE_CE for part in kept), "ce-synth")

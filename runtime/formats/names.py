@@ -90,6 +90,11 @@ def name_words(stem: str) -> Words:
     return replace(words, other=words.other or _PARTS.get(named.get("part", "")))
 
 
+def tells_of_agent(entity: str) -> bool:
+    """Such as `ce-gad` or `acq-post`."""
+    return bool(name_words(f"sub-0_{entity}_T1w").enhanced) and "-" in entity
+
+
 def with_agent(contrast: str | None, enhanced: bool | None) -> str | None:
     """An agent makes a T1 a T1c. It leaves a T2 or FLAIR what it is."""
     return ENHANCED if contrast == "t1" and enhanced else contrast

@@ -16,6 +16,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from layouts import lay_out
 from phantoms import phantom
 
 from ptrt.runtime import BackendUnavailable, BundleError, OutputError, Synthesizer
@@ -395,6 +396,27 @@ def test_results_pair_in_eval(derivative):
     pairing = pair_folders(derivative.parents[1], [derivative])
     assert ([pair.contrast for pair in pairing.pairs], pairing.failed) == (["t2", "t2"], [])
     assert all("ce-synth" in remark.file for remark in pairing.unpaired)
+
+
+@pytest.mark.parametrize(
+    ("names", "target"),
+    [
+        ("A_T1 A_T2_FLAIR", "flair"),
+        ("P/5_t1_mprage P/7_t2_tse", "t2"),
+        ("P/raw_bet/t1_bet_raw P/raw_bet/t2_bet_raw", "t2"),
+        ("imagesTr/c_1_0000 imagesTr/c_1_0001", "t2"),
+        ("sub-1/anat/sub-1_T1w sub-1/anat/sub-1_acq-gad_T1w", "t1c"),
+    ],
+)
+def test_eval_finds_the_real_scan_of_each_planned_result(tmp_path, out, names, target):
+    pytest.importorskip("skimage")
+    from ptrt.evaluation.pairing import pair_folders
+
+    root = lay_out(tmp_path / "in", names)
+    (root / "dataset.json").write_text('{"channel_names": {"0": "T1", "1": "T2"}}')
+    [case] = Cohort(root, out, target=target).cases
+    [pair] = pair_folders(root, [lay_out(out, case.output(target))]).pairs
+    assert (pair.real.shown, pair.contrast) == (f"in/{names.split()[1]}.nii.gz", target)
 
 
 def test_a_real_scan_without_a_name_is_recognised(real_data, tmp_path):
