@@ -193,7 +193,7 @@ def test_a_folder_of_release_0_2_0_resumes(tmp_path, seen):
 
 def test_the_classifier_names_what_the_name_does_not(root, out, seen):
     (root / "a_t1.nii.gz").rename(root / "scan.nii.gz")
-    assert "shows its contrast for certain" in Cohort(root, out).run().failed[0].reason
+    assert "neither its name nor the image" in Cohort(root, out).run().failed[0].reason
     seen.update(t1=0.05, t2=0.9, flair=0.05)
     assert outputs(Cohort(root, out).run().made) == ["scan_flair.nii.gz", "scan_t1.nii.gz"]
     assert [(row["status"], row["reason"]) for row in table(out)][-1] == ("skipped", "the image is T2")
