@@ -77,7 +77,7 @@ def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples,
 
 
 def _load(subject: Subject, network: Network, count: int, phase: float) -> dict[str, Example]:
-    exam, _, members, _ = read_real_exam(subject, network)
+    exam, _, members, *_ = read_real_exam(subject, network)
     tissue = exam.members[0].slices.mask.sum(axis=(1, 2)).cumsum()
     chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
     return {

@@ -107,6 +107,15 @@ def train(
 
     lessons = NamingLessons(sampler, load_other_scans(data / "other", say))
 
+    said: set[str] = set()
+
+    def say_left_out() -> None:
+        for reason in sorted((sampler.pool.left_out | held_out.pool.left_out) - said):
+            say(f"left out {reason}")
+            said.add(reason)
+
+    say_left_out()
+
     def save(validation: Validation, loss: float) -> None:
         progress = {"steps": budget.steps, "seconds": round(budget.seconds, 1), "skipped": int(optimiser.skipped)}
         provenance = {
@@ -127,6 +136,7 @@ def train(
         with (run / "log.jsonl").open("a") as log:
             print(json.dumps({**progress, "loss": loss, "validation": validation.scores}), file=log)
         scores = "  ".join(f"{task} {s['ssim']:.1f}/{s['psnr']:.1f}" for task, s in validation.scores.items())
+        say_left_out()
         say(f"step {budget.steps}, {progress['skipped']} not finite, SSIM/PSNR: {scores}")
 
     def loss_of(draw: Callable[[], Part]) -> torch.Tensor:

@@ -34,6 +34,8 @@ class Pool:
         self.bounds = torch.zeros((slots, depth, 2, 2), device=device)
         """The first and last row, then column, of each slice's tissue."""
         self.odds = torch.zeros((slots, depth), device=device)
+        self.left_out: set[str] = set()
+        """Why some scans that were read are not here."""
         self.rotates = slots < len(subjects)
 
         self._depth, self._swaps, self._swap_at = depth, 0, 0
@@ -58,6 +60,7 @@ class Pool:
     def _swap(self) -> None:
         block, slot = self._loading.popleft().result(), self._swaps % len(self.planes)
         self._request(1)
+        self.left_out.update(block.left_out)
         self._swaps += 1
         self.planes[slot], self.levels[slot] = torch.from_numpy(block.planes), torch.from_numpy(block.levels)
         self.present[slot], self.healthy[slot] = torch.from_numpy(block.present), block.healthy

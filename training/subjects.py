@@ -92,11 +92,12 @@ class Block:
     """[contrast]."""
     healthy: bool
     """Whether it has a label file with no label in it."""
+    left_out: list[str]
 
 
 def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
     """Slices around the brain's centre, or with depth 1 the scan's middle slice. `phase` picks odd or even slices."""
-    exam, scans, members, labels = read_real_exam(subject, ANY_NETWORK, with_labels=True)
+    exam, scans, members, labels, left_out = read_real_exam(subject, ANY_NETWORK, with_labels=True)
     first, brain = next(iter(scans.values())), exam.brain
     volumes, levels = {}, np.ones((len(CONTRASTS), 3), np.float32)
     for contrast, (own, *_) in members.items():
@@ -121,7 +122,7 @@ def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
     regions = find_regions(images, tumour)
     planes = np.stack([*(images.get(contrast, blank) for contrast in CONTRASTS), regions], axis=1, dtype=np.float16)
     present = np.array([contrast in images for contrast in CONTRASTS])
-    return Block(planes, levels, present, healthy=labelled is not None and not labelled.any())
+    return Block(planes, levels, present, healthy=labelled is not None and not labelled.any(), left_out=left_out)
 
 
 def _slices_at(volume: np.ndarray, positions: np.ndarray, slice_mm: float) -> np.ndarray:

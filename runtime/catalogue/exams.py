@@ -10,7 +10,7 @@ from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import CONTRASTS
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_real_scans
-from ptrt.runtime.imaging.exam import Exam, Member
+from ptrt.runtime.imaging.exam import Exam, Member, Mismatch
 from ptrt.runtime.imaging.geometry import axial_view
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
@@ -22,6 +22,8 @@ class RealExam(NamedTuple):
     members: dict[str, Member]
     labels: np.ndarray | None
     """As axial slices of that grid."""
+    left_out: list[str]
+    """Why each scan that does not fit the others is missing here."""
 
 
 def read_real_exam(subject: Subject, network: Network, *, with_labels: bool = False, threads: int = 1) -> RealExam:
@@ -30,11 +32,18 @@ def read_real_exam(subject: Subject, network: Network, *, with_labels: bool = Fa
     scans = {kind: read_real_scans([subject.scans[kind]])[0] for kind in kinds}
     if (labels := scans.pop(LABELS, None)) is not None:
         scans = dict(sorted(scans.items(), key=lambda item: not same_grid(item[1], labels)))
-    first, *others = scans.values()
+    first = next(iter(scans.values()))
     if labels is not None and not same_grid(first, labels):
         raise InputError(f"{labels.name}: is not on the grid of any of its subject's scans; resample it onto one")
     exam = Exam(first, network, threads=threads)
-    for scan in others:
-        exam.add(scan)
+    left_out = []
+    for contrast in list(scans)[1:]:
+        try:
+            exam.add(scans[contrast])
+        except Mismatch as error:
+            left_out.append(str(error))
+            del scans[contrast]
     members = dict(zip(scans, exam.members, strict=True))
-    return RealExam(exam, scans, members, None if labels is None else axial_view(labels.voxels, labels.affine))
+    return RealExam(
+        exam, scans, members, None if labels is None else axial_view(labels.voxels, labels.affine), left_out
+    )

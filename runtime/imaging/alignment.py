@@ -8,7 +8,7 @@ PLANES = 7
 EDGE_MARGIN = 4  # the outline is the mask's, which would match in any two scans
 TRIAL_SHIFT = 4
 LEAST_AGREEMENT = 0.06  # two people reach 0.04, even registered
-CLEAR_AGREEMENT = 0.2  # scans that lie 2 mm apart fall short of this
+CLEAR_AGREEMENT = 0.15  # about what is left when two scans lie 2 mm apart
 
 
 def edge_agreement(a: Slices, b: Slices) -> float:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 WORTH_RESAMPLING = 1.25  # the gain in agreement
 
 
+class Mismatch(InputError):
+    """A scan cannot be made to fit the others."""
+
+
 class Member(NamedTuple):
     brain: Brain
     """What the scan shows of the first one's brain, on that one's voxels."""
@@ -47,7 +51,7 @@ class Exam:
             if (after := self._agreement(moved)) > WORTH_RESAMPLING * agreement or agreement < LEAST_AGREEMENT:
                 member, agreement = moved, after
         if member is None or agreement < LEAST_AGREEMENT:
-            raise InputError(
+            raise Mismatch(
                 f"{scan.name}: its anatomy does not line up with that of {self._first.name}, even when registered; "
                 "check that both are of one person"
             )
