@@ -96,7 +96,7 @@ def _run(cohort: "Cohort", scheduler: str | None) -> "Outcome":
             if bar.disable and finished % max(1, total // 20) == 0:  # a job's log gets lines, not a moving bar
                 say(f"{finished} of {total} scans")
             for record in records:
-                for line in record_lines(record):
+                for line in record_lines(record, said):
                     say(line)
 
         return cohort.run(scheduler=scheduler, progress=progress, notify=lambda message: say(f"note: {message}"))

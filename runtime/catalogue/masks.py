@@ -42,6 +42,12 @@ class Masks:
                 return best[0]
         return None
 
+    def has(self, session: Session, scan: Entry) -> bool:
+        try:
+            return self.of(session, scan) is not None
+        except InputError:
+            return True
+
     def _fit(self, mask: str, scan: Entry) -> int:
         """0 if its subject's mask is not this scan's, and more the more closely its name says that it is."""
         if BIDS_NAME.fullmatch(mask) and mask.endswith("_mask"):

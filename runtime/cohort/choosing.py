@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.catalogue.sessions import Session
-from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.errors import InputError, install_hint
 from ptrt.runtime.core.tasks import BEST_SOURCES, ENHANCED, Task, display
 from ptrt.runtime.formats.names import entities
 from ptrt.runtime.imaging.scan import Scan, same_grid
@@ -24,19 +25,19 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    """For one session. Headers are read only where there is a choice to make."""
+    """For one session. `one_grid` says that its scans cannot be registered, as their skulls cannot be stripped."""
 
-    def __init__(self, root: Path, session: Session, tasks: Collection[Task]) -> None:
+    def __init__(self, root: Path, session: Session, tasks: Collection[Task], one_grid: bool) -> None:
         if len(session.scans) > MOST_SCANS:
             raise InputError(
                 f"{root / str(session)}: has over {MOST_SCANS} scans for one subject; "
                 "give each subject a folder, or start each file's name with the subject's"
             )
-        self._root, self._session, self._tasks = root, session, tasks
+        self._root, self._session, self._tasks, self._one_grid = root, session, tasks, one_grid
         self._grids: dict[Entry, Scan | None] = {}
 
     def choices(self, target: str) -> list[Choice]:
-        """One for each run of the best contrast in the largest set of sources that share a grid."""
+        """One for each run of the best contrast in the largest set of sources that can be used together."""
         order = sorted(BEST_SOURCES[target], key=lambda contrast: contrast == ENHANCED)
         scans = [scan for scan in self._session.scans if scan.contrast in order]
         options = {scan: sets for scan in scans if (sets := list(self._sets(scan, scans, order, target)))}
@@ -56,11 +57,16 @@ class Chooser:
         """Those that start with `first` and that the model has a task for."""
         sets: list[tuple[Entry, ...]] = [(first,)]
         for contrast in order[order.index(str(first.contrast)) + 1 :]:
-            if fitting := [scan for scan in scans if scan.contrast == contrast and self._aligned(first, scan)]:
-                named = entities(first.stem).items()
-                closest = max(fitting, key=lambda s: (not s.declared.enhanced, len(entities(s.stem).items() & named)))
+            fitting = [scan for scan in scans if scan.contrast == contrast]
+            fitting = [scan for scan in fitting if not self._one_grid or self.aligned(first, scan)]
+            if fitting:
+                closest = fitting[0] if len(fitting) == 1 else max(fitting, key=partial(self._closeness, first))
                 sets += [(*chosen, closest) for chosen in sets]
         return (chosen for chosen in sets if _task(chosen, target) in self._tasks)
+
+    def _closeness(self, first: Entry, scan: Entry) -> tuple[bool, bool, int]:
+        shared = entities(scan.stem).items() & entities(first.stem).items()
+        return not scan.declared.enhanced, self.aligned(first, scan), len(shared)
 
     def _left_out(self, first: Entry, rest: list[Entry], scans: list[Entry], target: str) -> Iterator[tuple[str, str]]:
         for scan in scans:
@@ -71,13 +77,16 @@ class Chooser:
             elif (task := _task((first, *rest, scan), target)) not in self._tasks:
                 reason = f"the model has no {task} task"
             else:
-                reason = f"it is not on the grid of {first.path.name}; register it onto that scan to have it used"
+                reason = (
+                    f"it is not on the grid of {first.path.name}, and registering a head needs deepbet; "
+                    f"{install_hint('strip')}"
+                )
             yield scan.path.as_posix(), reason
         for scan, reason in self._session.unread:
             if scan.contrast not in (target, first.contrast):
                 yield scan.path.as_posix(), reason
 
-    def _aligned(self, a: Entry, b: Entry) -> bool:
+    def aligned(self, a: Entry, b: Entry) -> bool:
         """A damaged scan counts as aligned, so that its case fails and names it."""
         for scan in (a, b):
             if scan not in self._grids:

@@ -1,5 +1,6 @@
 """A cohort's plan and outcome as lines of text."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -41,11 +42,14 @@ def plan_notes(plan: Plan) -> Iterator[str]:
         yield f"subjects without T1c: {len(plan.without_t1c)}; it is a guess, so it is made only if --fill names it"
 
 
-def record_lines(record: Record) -> Iterator[str]:
-    """Doubts are left to the summary's page, where the picture is."""
+def record_lines(record: Record, noted: set[str]) -> Iterator[str]:
+    """Each kind of note is told once, and added to `noted`. Doubts are left to the summary, where the picture is."""
     if record.status == FAILED:
         yield f"failed: {record.source}: {record.reason}"
-    yield from (f"note: {note}" for note in record.notes)
+    for note in record.notes:
+        if (kind := re.sub(r"[\d.]+", "", note)) not in noted:
+            noted.add(kind)
+            yield f"note: {record.output}: {note}"
 
 
 def outcome_lines(outcome: Outcome, plan: Plan) -> Iterator[str]:

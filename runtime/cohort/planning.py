@@ -1,7 +1,8 @@
-"""Deciding which scans to make from which. The plan depends on the input alone, so every shard finds the same one."""
+"""Deciding which scans to make from which. The plan ignores the results so far, so shards find the same one."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,12 +66,14 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
     _refuse_if_empty(catalogue)
     masks = Masks(catalogue, request.masks)
     plan = Plan(catalogue.is_bids, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
+    can_strip = find_spec("deepbet") is not None
     for session in catalogue.sessions:
-        chosen = _choose(request, session, targets, tasks, plan)
-        for choice, own in chosen.items():
+        one_grid = not can_strip and any(masks.has(session, scan) for scan in session.scans)
+        chooser = Chooser(request.root, session, tasks, one_grid)
+        for choice, own in _choose(request, session, chooser, targets, plan).items():
             names = {target: result_names(session, choice.scan, target, is_bids=plan.is_bids) for target in own}
             case = Case(*choice, tuple(own), names, plan.is_bids)
-            plan.cases.append(_with_mask(case, session, masks, required=request.masks is not None))
+            plan.cases.append(_with_mask(case, session, chooser, masks, required=request.masks is not None))
     if plan.unserved and not plan.cases and not request.is_filling:
         subject, target, reason = plan.unserved[0]
         raise InputError(
@@ -105,7 +108,7 @@ def _refuse_if_empty(catalogue: Catalogue) -> None:
 
 
 def _choose(
-    request: Request, session: Session, targets: tuple[str, ...], tasks: set[Task], plan: Plan
+    request: Request, session: Session, chooser: Chooser, targets: tuple[str, ...], plan: Plan
 ) -> dict[Choice, list[str]]:
     """The targets to make from each set of the session's scans. What it will still lack is added to the plan."""
     unnamed = [scan for scan in session.scans if scan.contrast is None]
@@ -113,7 +116,7 @@ def _choose(
     unread = {scan.contrast: f"{scan.path.name} is one, but is not used: {why}" for scan, why in session.unread}
     if request.is_filling and ENHANCED not in (*targets, *present, *unread):
         plan.without_t1c.append(str(session))
-    chooser, chosen = Chooser(request.root, session, tasks), defaultdict(list)
+    chosen = defaultdict(list)
     for target in targets:
         if request.is_filling and target in present:
             continue
@@ -135,10 +138,11 @@ def _why_unserved(request: Request, session: Session, target: str) -> str:
     return f"the model cannot make it from {' or '.join(has)}" if has else "it has no other contrast that ptrt can use"
 
 
-def _with_mask(case: Case, session: Session, masks: Masks, *, required: bool) -> Case:
-    """The scans share a grid, so any one's mask serves."""
+def _with_mask(case: Case, session: Session, chooser: Chooser, masks: Masks, *, required: bool) -> Case:
+    """The first scan's, or else that of another on its grid."""
     try:
-        mask = next(filter(None, (masks.of(session, scan) for scan in case.scans)), None)
+        sharing = (scan for scan in case.others if masks.has(session, scan) and chooser.aligned(case.scan, scan))
+        mask = masks.of(session, case.scan) or next((masks.of(session, scan) for scan in sharing), None)
     except InputError as error:
         return replace(case, problem=str(error))
     lacking = "the --mask folder has no brain mask for it; add one, named after the scan or subject"

@@ -89,11 +89,24 @@ def test_a_model_with_single_sources_says_what_it_leaves_out(plan, tasks):
             plan("", **choices)
 
 
-def test_the_largest_set_on_one_grid_is_used(plan, tmp_path):
-    lay_out(tmp_path / "in", "a_t1 b_t1", ELSEWHERE)
-    found = plan("a_flair a_t1ce b_flair")
-    assert made(found) == {"a_t2": "a_flair a_t1ce", "b_t2": "b_t1"}
-    assert [(name, reason.split(";")[0]) for case in found.cases for name, reason in case.left_out] == [
+@pytest.fixture
+def no_deepbet(monkeypatch):
+    monkeypatch.setattr("ptrt.runtime.cohort.planning.find_spec", lambda name: None)
+
+
+def test_scans_on_other_grids_are_used_but_not_their_masks(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr("ptrt.runtime.cohort.planning.find_spec", lambda name: "installed")
+    lay_out(tmp_path / "in", "a_t1", ELSEWHERE)
+    found = plan("a_flair a_flair_brain_mask b_t1 b_flair b_flair_brain_mask")
+    assert made(found) == {"a_t2": "a_t1 a_flair", "b_t2": "b_t1 b_flair"}
+    assert masks(found) == {"a_t1.nii.gz": None, "b_t1.nii.gz": "b_flair_brain_mask.nii.gz"}
+
+
+def test_heads_that_cannot_be_stripped_use_the_largest_set_on_one_grid(plan, tmp_path, no_deepbet):
+    lay_out(tmp_path / "in", "a_t1 b_t1 c_t1", ELSEWHERE)
+    found = plan("a_flair a_t1ce a_flair_brain_mask b_flair b_t1_brain_mask c_flair")
+    assert made(found) == {"a_t2": "a_flair a_t1ce", "b_t2": "b_t1", "c_t2": "c_t1 c_flair"}
+    assert [(name, reason.split(",")[0]) for case in found.cases for name, reason in case.left_out] == [
         ("a_t1.nii.gz", "it is not on the grid of a_flair.nii.gz"),
         ("b_flair.nii.gz", "it is not on the grid of b_t1.nii.gz"),
     ]
@@ -101,11 +114,11 @@ def test_the_largest_set_on_one_grid_is_used(plan, tmp_path):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.dictionaries(st.sampled_from(CONTRASTS), st.booleans(), min_size=1))
-def test_every_scan_is_used_or_accounted_for(tmp_path_factory, grids):
-    root = tmp_path_factory.mktemp("exam")
+def test_every_scan_is_used_or_accounted_for(tmp_path_factory, no_deepbet, grids):
+    root, masks = tmp_path_factory.mktemp("exam"), lay_out(tmp_path_factory.mktemp("masks"), "a_mask")
     for contrast, elsewhere in grids.items():
         lay_out(root, f"a_{contrast}", ELSEWHERE if elsewhere else TINY)
-    cases = Cohort(root, root / "out", fill=CONTRASTS).cases
+    cases = Cohort(root, root / "out", fill=CONTRASTS, mask=masks).cases
     assert sorted(target for case in cases for target in case.targets) == sorted({*CONTRASTS} - grids.keys())
     for case in cases:
         assert len({grids[scan.contrast] for scan in case.scans}) == 1 and 2 * len(case.scans) >= len(grids)
@@ -169,7 +182,7 @@ def test_each_scan_meets_only_its_own_subject_s_masks(plan, monkeypatch):
     fit, tried = Masks._fit, []
     monkeypatch.setattr(Masks, "_fit", lambda *arguments: tried.append(1) or fit(*arguments))
     found = plan(" ".join(f"s{index}_t1 s{index}_brain_mask" for index in range(30)))
-    assert len({case.mask for case in found.cases}) == len(tried) == 30
+    assert len({case.mask for case in found.cases}) == 30 and len(tried) <= 60
 
 
 def test_two_scans_for_one_result_fail_that_case_alone(plan):

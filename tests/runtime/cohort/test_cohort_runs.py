@@ -99,13 +99,22 @@ def test_several_sources_give_what_synth_gives_and_all_count_as_input(root, out,
     assert Cohort(root, out, sd=True).survey()[0]
 
 
+def test_a_source_on_another_grid_is_registered(root, out):
+    nib.save(small("flair").slicer[2:, 1:], root / "a_flair.nii.gz")
+    [record] = Cohort(root, out).run().made
+    assert (record.report["sources"], record.left_out) == (("t1", "flair"), {})
+    assert np.array_equal(nib.load(out / record.output).affine, small().affine)
+
+
 def test_a_damaged_source_is_not_passed_over(root, out):
     (root / "a_flair.nii.gz").write_text("not a scan")
     [record] = Cohort(root, out).run().failed
     assert record.reason.startswith("a_flair.nii.gz: ")
 
 
-def test_the_summary_tells_of_guesses_and_of_what_is_left_out_or_not_made(root, out):
+def test_the_summary_tells_of_guesses_and_of_what_is_left_out_or_not_made(root, out, monkeypatch):
+    monkeypatch.setattr("ptrt.runtime.cohort.planning.find_spec", lambda name: None)
+    nib.save(nib.Nifti1Image(np.uint8(small().get_fdata() > 0), small().affine), root / "a_t1_brain_mask.nii.gz")
     nib.save(nib.Nifti1Image(small("flair").dataobj, np.diag([2, 2, 7, 1])), root / "a_flair.nii.gz")
     (root / "a_t2.mnc").touch()
     outcome = Cohort(root, out, fill="t1c,t2").run()
