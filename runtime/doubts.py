@@ -3,7 +3,6 @@
 from typing import Any
 
 from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
-from ptrt.runtime.formats.volumes import is_synthetic
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
@@ -31,7 +30,7 @@ def notes_of(job: Job, task: Task) -> list[str]:
     notes = ["the scan was not a clean brain, so ptrt found the brain in it"] * job.skull_stripped
     for placed in job.scans:
         name = f"the {display(placed.identity.contrast)}"
-        if is_synthetic(placed.given.scan.image):
+        if placed.given.synthetic:
             notes.append(f"{name} is itself synthetic")
         if placed.moved_mm is not None:
             onto = display(job.sources[0])
@@ -41,5 +40,7 @@ def notes_of(job: Job, task: Task) -> list[str]:
     if task.target == ENHANCED:
         notes.append(GUESSED_ENHANCEMENT)
     elif task.target != "t1" and set(map(without_agent, task.sources)) == {"t1"}:
-        notes.append("a T1 shows few small lesions, so this image lacks most of them; add any T2 or FLAIR with --with")
+        notes.append(
+            "a T1 shows few small lesions, so this image lacks most of them; a T2 or FLAIR among the sources keeps more"
+        )
     return notes

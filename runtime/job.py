@@ -85,7 +85,7 @@ def prepare_job(
         exam = Exam(given[0][1].scan, network, given[0][1].mask, threads)
     for said, source in given:
         with timings.of("prepare"):
-            member = exam.add(source.scan) if scans else exam.members[0]
+            member = exam.add(source.scan, source.mask) if scans else exam.members[0]
         with timings.of("classify"):
             option = "--with CONTRAST=SCAN, where CONTRAST is " if scans else "--from "
             seen = classifier.probabilities(member.slices)

@@ -40,16 +40,29 @@ class Exam:
         self.grid = Grid(first, self.brain, network, threads=threads)
         self.members = [Member(self.brain, self.grid.slices(self.brain))]
 
-    def add(self, scan: Scan) -> Member:
-        """Register the scan, unless it lies right already. One that cannot be made to fit is refused."""
+    def add(self, scan: Scan, mask: Scan | None = None) -> Member:
+        """Register the scan, unless it lies right already. One that cannot be made to fit is refused.
+
+        `mask` is its own brain mask, which only registration needs.
+        """
         member, agreement = None, -1.0
         if same_grid(scan, self._first):
             member = self._member(brain_within(scan, self.brain))
             agreement = self._agreement(member)
         if agreement < CLEAR_AGREEMENT:
-            moved = self._registered(scan)
-            if (after := self._agreement(moved)) > WORTH_RESAMPLING * agreement or agreement < LEAST_AGREEMENT:
-                member, agreement = moved, after
+            from ptrt.runtime.imaging.registration import Volume  # SimpleITK takes a while to load
+
+            moving, needed = Volume(scan, find_brain(scan, mask, self._threads)), WORTH_RESAMPLING * agreement
+            for widely in (False, True):
+                moved = self._registered(moving, widely)
+                if (after := self._agreement(moved)) > max(needed, agreement) or agreement < min(
+                    after, LEAST_AGREEMENT
+                ):
+                    member, agreement = moved, after
+                if agreement >= CLEAR_AGREEMENT or (
+                    member and member.transform is None and agreement >= LEAST_AGREEMENT
+                ):
+                    break
         if member is None or agreement < LEAST_AGREEMENT:
             raise Mismatch(
                 f"{scan.name}: its anatomy does not line up with that of {self._first.name}, even when registered; "
@@ -76,12 +89,11 @@ class Exam:
 
         return Volume(self._first, self.brain)
 
-    def _registered(self, scan: Scan) -> Member:
-        from ptrt.runtime.imaging import registration  # SimpleITK takes a while to load
+    def _registered(self, moving: "Volume", widely: bool) -> Member:
+        from ptrt.runtime.imaging import registration
 
-        moving = registration.Volume(scan, find_brain(scan, threads=self._threads))
-        transform = registration.find_transform(self._fixed, moving, self._threads)
+        transform = registration.find_transform(self._fixed, moving, self._threads, widely=widely)
         brain = registration.resampled(moving, transform, self._fixed, self._threads)
         if (share := np.count_nonzero(brain.mask) / np.count_nonzero(self.brain.mask)) < MIN_FURTHER_COVERAGE:
-            raise InputError(f"{scan.name}: covers only {share:.0%} of the first scan's brain; leave it out")
+            raise InputError(f"{moving.name}: covers only {share:.0%} of the first scan's brain; leave it out")
         return self._member(brain)._replace(transform=transform, moved_mm=registration.moved_by(transform, self._fixed))

@@ -15,6 +15,7 @@ from ptrt.runtime.imaging.intensity import brain_levels
 from ptrt.runtime.imaging.scan import Scan
 
 MARGIN_MM = 16
+TRIAL_TURN = np.radians(11)
 
 
 class Level(NamedTuple):
@@ -47,7 +48,7 @@ class Volume:
         scores = (brain.values() - brain.levels.mean) / np.float32(brain.levels.deviation)
         affine = self.box_affine @ from_matvec(np.eye(3), [-before for before, _ in reversed(margins)])
         image = _image(np.pad((scores.clip(-3, 3) + 4) * brain.mask, margins), affine)
-        self.levels = {level: _coarsened(image, level.voxel_mm) for level in (COARSE, MIDDLE, FINE)}
+        self.levels = {level.voxel_mm: _coarsened(image, level.voxel_mm) for level in (COARSE, MIDDLE, FINE)}
 
     def points(self) -> np.ndarray:
         """Some places in the brain, in millimetres."""
@@ -55,15 +56,23 @@ class Volume:
         return apply_affine(self.box_affine, step * np.argwhere(self.brain.mask[::step, ::step, ::step])[:, ::-1])
 
 
-def find_transform(fixed: Volume, moving: Volume, threads: int = 1) -> np.ndarray:
-    """The 4 x 4 matrix that takes a place in the fixed scan to the same anatomy in the moving one. It repeats."""
+def find_transform(fixed: Volume, moving: Volume, threads: int = 1, *, widely: bool = False) -> np.ndarray:
+    """The 4 x 4 matrix that takes a place in the fixed scan to the same anatomy in the moving one. It repeats.
+
+    `widely` takes longer: it ignores the outlines, which may mislead, and starts from several turns.
+    """
     centre = fixed.points().mean(axis=0)
     # Headers are right if the patient lay still, and the centres if both scans cover the brain.
-    starts = [itk.Euler3DTransform(centre, 0, 0, 0, shift) for shift in (np.zeros(3), moving.points().mean(0) - centre)]
+    shifts = np.zeros(3), moving.points().mean(axis=0) - centre
+    turns = TRIAL_TURN * np.concatenate([np.eye(3), -np.eye(3)]) if widely else np.zeros((1, 3))
+    starts = [itk.Euler3DTransform(centre, *turn, shift) for turn in turns for shift in shifts]
+    first = MIDDLE._replace(samples=2500, first_step_mm=4, last_step_mm=0.5) if widely else COARSE
     with ThreadPoolExecutor(threads) as pool:
-        costs = list(pool.map(lambda start: _refine(fixed, moving, start, COARSE, MIDDLE), starts))
+        costs = list(
+            pool.map(lambda start: _refine(fixed, moving, start, *([first] if widely else [first, MIDDLE])), starts)
+        )
     transform = starts[int(np.argmin(costs))]
-    if not np.isfinite(_refine(fixed, moving, transform, FINE)):
+    if not np.isfinite(_refine(fixed, moving, transform, *[MIDDLE] * widely, FINE)):
         raise InputError(f"{moving.name}: shares too little of the brain with {fixed.name} to register; leave it out")
     turn = np.reshape(transform.GetMatrix(), (3, 3))
     return from_matvec(turn, np.array(transform.GetTranslation()) + centre - turn @ centre)
@@ -72,7 +81,7 @@ def find_transform(fixed: Volume, moving: Volume, threads: int = 1) -> np.ndarra
 def _refine(fixed: Volume, moving: Volume, transform: Any, *levels: Level) -> float:
     """Improve the transform in place, and return the mutual information, negated."""
     for level in levels:
-        still, moved = fixed.levels[level], moving.levels[level]
+        still, moved = fixed.levels[level.voxel_mm], moving.levels[level.voxel_mm]
         method, share = itk.ImageRegistrationMethod(), 1.0
         method.SetNumberOfThreads(1)  # sums in another order would give another answer
         method.SetNumberOfWorkUnits(1)
