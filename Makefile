@@ -8,7 +8,7 @@ ifeq ($(shell uname -sm),Linux x86_64)
 TEST_GPU_TOOLS = triton '.[tensorrt-rtx]'
 endif
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check gpu-train
 
 demo: $(VENV)/.demo
 	$(BIN)/ptrt synth "$$($(BIN)/python -m ptrt.benchmarks.demo)" demo/t2.nii.gz --preview demo/before-after.png --overwrite
@@ -32,6 +32,13 @@ gpu-check:
 	ptrt doctor
 	python -m pytest -q -rs -m gpu
 	ptrt bench
+
+# There too: go on from the bundled weights. `python -m ptrt.training.pack` makes a DATA that is small to send.
+DATA ?= packed
+RUN ?= runs/gpu
+MINUTES ?= 8
+gpu-train:
+	python -m ptrt.cli train $(DATA) --out $(RUN) --fine-tune bundled --minutes $(MINUTES) --device cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -74,9 +74,12 @@ class Exam:
             return in_ras(replace(scan, voxels=np.asarray(image.dataobj).reshape(scan.voxels.shape))).voxels
 
         image = ras(made.image)
+        scores: Scores = {"doubted": float(bool(made.doubts))}
+        if made.least_certain:
+            scores["peak_deviation"] = made.least_certain["error"]
         if truth is None:
-            return {"bright_ml": bright_ml(image, made.input.scan.affine)}
-        scores = truth.compare(image).scores() | truth.lesion_scores(image)
+            return scores | {"bright_ml": bright_ml(image, made.input.scan.affine)}
+        scores |= truth.compare(image).scores() | truth.lesion_scores(image)
         if made.deviation is not None:
             scores |= error_ranking(image, ras(made.deviation), truth.real.voxels, self._scans[task.sources[0]].voxels)
         return scores

@@ -1,6 +1,9 @@
 """The bundled model on real scans, which PTRT_TEST_DATA and PTRT_TEST_FORMATS name."""
 
+import re
 import sys
+from itertools import product
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -8,10 +11,19 @@ import pytest
 from scipy import ndimage
 
 from ptrt.runtime import InputError
+from ptrt.runtime.backends.base import Settings
+from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.bundle.agreement import compare
-from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.catalogue.exams import read_real_exam
+from ptrt.runtime.catalogue.subjects import find_subjects
+from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, UNENHANCED, Task, without_agent
+from ptrt.runtime.formats.sources import read_source
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.slices import joined
+
+CARD = Path(__file__).parents[1] / "docs/model-card.md"
 
 
 def path_of(folder, contrast):
@@ -33,32 +45,72 @@ def subject(real_data):
     return real_data / "val/BraTS2021_00000"
 
 
-@pytest.mark.parametrize("task", PAPER_TASKS, ids=str)
-def test_quality_on_held_out_subjects(task, synthesizer, real_data):
-    pytest.importorskip("skimage")
+def card_ssim():
+    """The first figure of each task's first row in the model card."""
+    rows = re.findall(r"^\| ([\w+]+)→(\w+) \| ([\d.]+)", CARD.read_text(), re.MULTILINE)
+    return {
+        Task.of(sources.lower().split("+"), target.lower()): float(ssim) for sources, target, ssim in reversed(rows)
+    }
+
+
+def test_every_task_scores_within_half_a_point_of_the_card(real_data):
+    """On the middle slice alone, which is all that this score looks at."""
+    pytest.importorskip("surface_distance")
     from ptrt.evaluation.metrics import mid_slice_scores
 
-    scores = []
-    for folder in sorted((real_data / "val").iterdir()):
-        pair = synthesizer.run(path_of(folder, task.source)).image, nib.load(path_of(folder, task.target))
-        scores.append(mid_slice_scores(*(nib.as_closest_canonical(image).get_fdata() for image in pair))["mid_ssim"])
-    assert np.mean(scores) >= 80
+    def volume(plane):
+        return np.pad(plane.T[..., None], [(0, 0), (0, 0), (3, 3)])
+
+    bundle, scores = Bundle(), {task: [] for task in ALL_TASKS}
+    middles = []
+    for subject in find_subjects(real_data / "val"):
+        exam, _, members, *_ = read_real_exam(subject, bundle.network)
+        at = np.array([155 // 2 - exam.brain.box[0].start])
+        middles.append(
+            {name: (m.slices.select(at), exam.grid.on_canvas(m.brain.values())[at[0]]) for name, m in members.items()}
+        )
+    with open_backend("cpu", bundle, Settings("int8")) as backend:
+        for task, middle in product(ALL_TASKS, middles):
+            first, *further = (middle[source][0] for source in task.sources)
+            made = backend.run(joined(first, further, first.mask), task)[0].clip(min=1e-3) * first.mask[0]
+            scores[task].append(mid_slice_scores(volume(made), volume(middle[task.target][1]))["mid_ssim"])
+    assert {task: np.mean(found) for task, found in scores.items()} == pytest.approx(card_ssim(), abs=0.5)
 
 
-def test_contrasts_are_read_from_the_image(synthesizer, real_data):
-    pytest.importorskip("deepbet")
-    from ptrt.runtime.formats.sources import read_source
+def test_lesions_are_kept_and_a_healthy_brain_gains_none(synthesizer, real_data):
+    pytest.importorskip("surface_distance")
+    from ptrt.benchmarks.quality import subject_scores
 
-    folders, refusals = [folder for part in ("val", "external", "head") for folder in (real_data / part).iterdir()], 0
-    for folder in folders:
-        for contrast in CONTRASTS:
-            try:
-                job = synthesizer.prepare(read_source(nameless(path_of(folder, contrast))))
-            except InputError:
-                refusals += 1
-            else:
-                assert (job.task.source, job.skull_stripped) == (contrast, folder.parent.name == "head")
-    assert refusals <= len(folders) * len(CONTRASTS) / 15
+    (patient,) = find_subjects(real_data / "external")
+    for task, least in ((Task(("t1", "flair"), "t2"), 16), (Task(("t2", "t1"), "flair"), 10)):
+        assert subject_scores(synthesizer, patient, task)["lesions_kept"] >= least
+    healthy = next(subject for subject in find_subjects(real_data / "heads") if subject.name.startswith("IXI162"))
+    assert subject_scores(synthesizer, healthy, Task(("t1",), "flair"))["bright_ml"] <= 1
+
+
+def test_contrasts_are_read_from_the_image_and_other_sequences_are_refused(synthesizer, real_data):
+    subjects = [subject for part in ("val", "external", "head") for subject in find_subjects(real_data / part)]
+    scans = [
+        (contrast, subject.scans[contrast])
+        for subject in subjects
+        for contrast in CONTRASTS
+        if contrast in subject.scans
+    ]
+    troubled = 0
+    for contrast, path in scans:
+        try:
+            job = synthesizer.prepare(read_source(nameless(path)))
+        except InputError:
+            troubled += 1
+        else:
+            assert (without_agent(job.sources[0]), job.skull_stripped) == (
+                without_agent(contrast),
+                "head" in path.parts[-3:],
+            )
+    assert troubled <= len(scans) / 20
+    for path in (real_data / "other").iterdir():
+        with pytest.raises(InputError):
+            synthesizer.prepare(read_source(nameless(path)))
 
 
 def test_a_name_that_the_image_contradicts_is_refused(synthesizer, subject, tmp_path):
@@ -101,7 +153,7 @@ def test_spline_ringing_is_not_tissue(z_scored, subject):
     assert brain.mask.sum() == pytest.approx(np.count_nonzero(t1.dataobj), rel=0.08)
 
 
-@pytest.mark.parametrize("contrast", CONTRASTS)
+@pytest.mark.parametrize("contrast", UNENHANCED)
 @pytest.mark.parametrize(
     "slab", [np.s_[:], np.s_[..., 4:8], np.s_[..., 12:15], np.s_[..., 17:21], np.s_[:, 70:160], np.s_[80:125]]
 )

@@ -9,6 +9,7 @@ from ptrt.runtime import Synthesizer
 from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.catalogue.subjects import find_subjects
 from ptrt.runtime.core.choices import MAX_SAMPLES
+from ptrt.runtime.core.tasks import PAPER_TASKS
 from ptrt.runtime.imaging.slices import Draw, Window
 
 
@@ -31,11 +32,11 @@ def test_the_mean_of_a_few_samples_is_close_to_the_default_image(synthesizer):
 
 
 def test_the_deviation_ranks_the_real_error_better_than_an_edge_detector(real_data):
-    pytest.importorskip("skimage")
+    pytest.importorskip("surface_distance")
     from ptrt.benchmarks.quality import subject_scores
 
     subject = find_subjects(real_data / "val")[0]
     with Synthesizer(backend="cpu") as synthesizer:
-        for task in synthesizer.bundle.network.tasks[:2]:
-            scores = subject_scores(synthesizer, subject, task, samples=3)
+        for task in PAPER_TASKS[:2]:
+            scores = subject_scores(synthesizer, subject, task)
             assert scores["sd_spearman"] > max(0.3, scores["gradient_spearman"])
