@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def synth(
-    scan: Annotated[Path, Argument(metavar="IN", help="A NIfTI or MGZ file, or a DICOM series folder.")],
+    scan: Annotated[Path, Argument(metavar="IN", help="A scan, a DICOM series, or a folder with one exam.")],
     out: Annotated[Path, Argument(metavar="OUT", help="A .nii.gz or .nii file; for DICOM input, also a folder.")],
     others: options.Others = None,
     source: options.Source = None,
@@ -36,32 +36,37 @@ def synth(
     preview: Annotated[Path | None, Option(metavar="FILE.png", help="Write a before-and-after picture.")] = None,
     engines: options.Engines = None,
 ) -> None:
-    """Synthesise a contrast from one or more others. The result lies on IN's grid."""
+    """Synthesise a contrast from one or more others. The result lies on IN's grid, or an exam's first source's."""
     import_lean()
     from ptrt.runtime import Synthesizer
     from ptrt.runtime.formats.nifti_writing import deviation_path
     from ptrt.runtime.synthesis import Timings, check_destination
-    from ptrt.runtime.synthesizer import Named, Source, read_sources
+    from ptrt.runtime.synthesizer import Reading, is_folder, read_sources
 
-    timings = Timings()
+    timings, scans = Timings(), options.further_scans(others)
 
-    def read() -> tuple[Source, list[Named]]:
+    def read_files() -> Reading:
         with timings.of("read"):
-            return read_sources(scan, mask, options.further_scans(others))
+            return Reading(*read_sources(scan, mask, scans), value_of(source), value_of(target))
 
     with ExitStack() as stack:
-        reading = stack.enter_context(ThreadPoolExecutor(1)).submit(read)  # while the model loads
+        # Files are read while the model loads. Choosing among a folder's scans needs the model.
+        reading = None if is_folder(scan) else stack.enter_context(ThreadPoolExecutor(1)).submit(read_files)
         with timings.of("load"):
             settings = {"precision": value_of(precision), "threads": threads, "engines": engines}
             synthesizer = Synthesizer(model, backend=value_of(backend) or "auto", notify=options.note, **settings)
         stack.enter_context(synthesizer)
-        given, further = reading.result()
-        sources, extras = [given, *(other for _, other in further)], list(filter(None, (report, preview)))
+        if reading:
+            read = reading.result()
+        else:
+            with timings.of("read"):
+                read = synthesizer.read(scan, others=scans, source=value_of(source), target=value_of(target), mask=mask)
+        sources, extras = [read.given, *(other for _, other in read.others)], list(filter(None, (report, preview)))
         check_destination(out, sources, sd or samples is not None, overwrite, extras)  # before the work
-        job = synthesizer.prepare(given, others=further, source=value_of(source), timings=timings)
+        job = synthesizer.prepare(read.given, others=read.others, source=read.source, timings=timings)
         if target is None:
-            check_name_fits(out, job.sources, job.task(None, synthesizer.bundle.network).target)
-        result = synthesizer.finish(job, target=value_of(target), sd=sd, samples=samples, seed=seed)
+            check_name_fits(out, job.sources, job.task(read.target, synthesizer.bundle.network).target)
+        result = synthesizer.finish(job, target=read.target, sd=sd, samples=samples, seed=seed)
         written = result.save(out, overwrite=overwrite, report=report, preview=preview)
     if result.deviation is None and (older := deviation_path(out)).exists():
         options.note(f"{older} is from an earlier run, and does not describe this image")
@@ -81,8 +86,9 @@ def check_name_fits(out: Path, sources: tuple[str, ...], default: str) -> None:
 def summary(result: "Synthesis") -> str:
     basis = {"given": "as given", "name": "by its name", "image": "by the image"}[result.source_basis]
     stages = ", ".join(f"{stage} {1000 * seconds:.0f} ms" for stage, seconds in result.timings.items())
+    sources = " + ".join(map(display, result.sources))
     return (
-        f"Task       {' + '.join(map(display, result.sources))} -> {display(result.target)} (source {basis}), {result.steps} steps\n"
+        f"Task       {sources} -> {display(result.target)} (source {basis}), {result.steps} steps\n"
         f"Back end   {result.backend}, {result.precision}, on {result.device}\n"
         f"Agreement  {result.agreement_db:.1f} dB with PyTorch in the bundle's record, "
         f"{result.probe_db:.1f} dB on its probe here\n"

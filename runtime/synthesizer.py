@@ -1,10 +1,12 @@
 """The front door: a subject's scans in, a synthetic scan out."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +17,12 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.choices import check_sampling
 from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing_memory
 from ptrt.runtime.core.network import DEVIATION
-from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task
+from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, contrast_named
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.doubts import doubts_of, notes_of
 from ptrt.runtime.formats.nifti_writing import image_like
 from ptrt.runtime.formats.sources import Source, read_source
-from ptrt.runtime.formats.volumes import ScanLike
+from ptrt.runtime.formats.volumes import ScanLike, as_path
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
 from ptrt.runtime.imaging.uncertainty import least_certain_cube
 from ptrt.runtime.job import Job, prepare_job
@@ -30,14 +32,29 @@ Others = Mapping[str, ScanLike] | Sequence[ScanLike | tuple[str | None, ScanLike
 Named = tuple[str | None, Source]
 
 
-def read_sources(scan: ScanLike, mask: ScanLike | None, others: Others) -> tuple[Source, list[Named]]:
-    """Read a scan and those that go with it, side by side."""
+class Reading(NamedTuple):
+    given: Source
+    others: list[Named]
+    source: str | None
+    target: str | None
+    """As the caller said, or as an exam's scans decide."""
+
+
+def is_folder(scan: ScanLike) -> bool:
+    return isinstance(scan, str | PathLike) and os.path.isdir(scan)  # noqa: PTH112 (Path.is_dir raises for a long name)
+
+
+def _paired(others: Others) -> list[tuple[str | None, ScanLike]]:
     listed = list(others.items()) if isinstance(others, Mapping) else others
     if not isinstance(listed, list | tuple):
         raise InputError("others must be a list of scans, or a dict from contrast to scan")
-    if len(listed) > len(CONTRASTS) - 2:
+    return [other if isinstance(other, tuple) else (None, other) for other in listed]
+
+
+def read_sources(scan: ScanLike, mask: ScanLike | None, others: Others) -> tuple[Source, list[Named]]:
+    """Read a scan and those that go with it, side by side."""
+    if len(pairs := _paired(others)) > len(CONTRASTS) - 2:
         raise InputError(f"a contrast is made from at most {len(CONTRASTS) - 1} others; leave some scans out")
-    pairs = [other if isinstance(other, tuple) else (None, other) for other in listed]
     with ThreadPoolExecutor(len(CONTRASTS)) as pool:
         reading = [(contrast, pool.submit(read_source, other)) for contrast, other in pairs]
         return read_source(scan, mask), [(contrast, future.result()) for contrast, future in reading]
@@ -79,12 +96,35 @@ class Synthesizer:
         samples: int | None = None,
         seed: int = 0,
     ) -> Synthesis:
-        """Synthesise `target` from a file, a DICOM folder or a nibabel image, and from the subject's `others`."""
+        """Synthesise `target` from a file, a DICOM series, an exam's folder or a nibabel image, and from `others`."""
         timings = Timings()
-        with timings.of("read"), needing_memory(str(scan) if isinstance(scan, str | PathLike) else "the image"):
-            given, further = read_sources(scan, mask, others)
-        job = self.prepare(given, others=further, source=source, timings=timings)
-        return self.finish(job, target=target, sd=sd, samples=samples, seed=seed)
+        with timings.of("read"):
+            read = self.read(scan, others=others, source=source, target=target, mask=mask)
+        job = self.prepare(read.given, others=read.others, source=read.source, timings=timings)
+        return self.finish(job, target=read.target, sd=sd, samples=samples, seed=seed)
+
+    def read(
+        self,
+        scan: ScanLike,
+        *,
+        others: Others = (),
+        source: str | None = None,
+        target: str | None = None,
+        mask: ScanLike | None = None,
+    ) -> Reading:
+        """The start of `run`: read the scans, and if `scan` is an exam's folder, choose them first."""
+        with needing_memory(str(scan) if isinstance(scan, str | PathLike) else "the image"):
+            if is_folder(scan):
+                from ptrt.runtime.catalogue.one_exam import open_exam  # a file has no need of the catalogue
+
+                if exam := open_exam(as_path(scan, "the scan"), self.bundle.network, self._recognise):
+                    wishes = contrast_named(source), contrast_named(target)
+                    ((said, given), *further), target = exam.read(_paired(others), *wishes, mask)
+                    return Reading(given, further, said, target)
+            return Reading(*read_sources(scan, mask, others), source, target)
+
+    def _recognise(self, given: Source) -> str:
+        return self.prepare(given).sources[0]
 
     def prepare(
         self, given: Source, *, others: Sequence[Named] = (), source: str | None = None, timings: Timings | None = None
@@ -156,7 +196,7 @@ class Synthesizer:
             brain_ml=job.brain_ml,
             least_certain=least_certain,
             doubts=tuple(doubts),
-            notes=tuple(dict.fromkeys([*doubts, *notes_of(job, task), *passed_over])),
+            notes=tuple(dict.fromkeys([*doubts, *first.given.notes, *notes_of(job, task), *passed_over])),
             timings=timings,
         )
 

@@ -137,3 +137,16 @@ def assert_same_in_world(actual, expected, tolerance=0):
     actual = actual.as_reoriented(nib.io_orientation(np.linalg.inv(expected.affine) @ actual.affine))
     np.testing.assert_allclose(actual.affine, expected.affine, rtol=0, atol=1e-3)
     np.testing.assert_allclose(actual.get_fdata(), expected.get_fdata(), rtol=0, atol=tolerance)
+
+
+def write_exam(folder, series, flat=False, **tags):
+    """One study. `series` has an image and its tags for each subfolder, or with `flat` for each prefix."""
+    study = {"StudyInstanceUID": uid.generate_uid(), **tags}
+    for number, (name, (image, own)) in enumerate(series.items(), 1):
+        slices = classic_slices(image, **{**study, "SeriesNumber": number, **own})
+        save_slices(slices, folder if flat else folder / name, f"{name * flat}IM{{:04d}}.dcm")
+    return folder
+
+
+T1_TAGS = {"RepetitionTime": 500, "EchoTime": 12}
+T2_TAGS = {"RepetitionTime": 4000, "EchoTime": 100}

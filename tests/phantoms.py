@@ -1,5 +1,6 @@
 """Generated brains: folded tissue, ventricles and a lesion, drawn in each contrast."""
 
+from functools import cache
 from itertools import permutations, product
 
 import nibabel as nib
@@ -54,3 +55,12 @@ def write_subject(root, name, seed=0, kinds=("t1", "t2", "flair"), **geometry):
 
 
 AXIS_ORDERS = [np.array([axes, flips]).T for axes in permutations(range(3)) for flips in product((1, -1), repeat=3)]
+
+
+@cache
+def coarse(contrast, seed=0, shift_mm=0):
+    """Quick to synthesise, and just fine enough to register. A shift moves the patient, and so the grid."""
+    image = phantom(contrast, seed, shape=(66, 78, 28), spacing=(2, 2, 4))
+    return nib.Nifti1Image(
+        np.asarray(image.dataobj), nib.affines.from_matvec(np.eye(3), [shift_mm, 0, 0]) @ image.affine
+    )

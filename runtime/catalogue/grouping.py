@@ -61,19 +61,23 @@ def by_study(entries: Sequence[Entry]) -> list[tuple[Place, Entry]]:
     """A study is named after its folder, or after its first series if it shares the folder. No tag enters a name."""
     studies = grouped(entries, lambda entry: entry.study).values()
     folders = [Path(os.path.commonpath([entry.path.parent for entry in study])) for study in studies]
-    sharing, placed = Counter(folders), []
-    for study, folder in zip(studies, folders, strict=True):
-        first = scan_stem(Path(study[0].path.relative_to(folder).parts[0]))
-        alone = sharing[folder] == 1 and (len(study) > 1 or name_words(first).contrast)
-        placed += [(Place(folder, "" if alone else first), entry) for entry in study]
+    firsts = [study[0].path.relative_to(folder) for study, folder in zip(studies, folders, strict=True)]
+    starts = [Place(folder, scan_stem(Path(first.parts[0]))) for folder, first in zip(folders, firsts, strict=True)]
+    sharing, namesakes, placed = Counter(folders), Counter(starts), []
+    for study, first, start in zip(studies, firsts, starts, strict=True):
+        alone = sharing[start.folder] == 1 and (len(study) > 1 or name_words(start.name).contrast)
+        # In t1/A and t1/B only the whole path tells two studies apart.
+        name = "" if alone else start.name if namesakes[start] == 1 else "_".join(first.parts)
+        placed += [(Place(start.folder, name), entry) for entry in study]
     return placed
 
 
-def by_name(entries: Sequence[Entry]) -> list[tuple[Place, Entry]]:
+def by_name(entries: Sequence[Entry], is_owned: bool) -> list[tuple[Place, Entry]]:
+    """`is_owned` says that the top folder is a subject's."""
     parsed = [one for files in grouped(entries, lambda entry: entry.path.parent).values() for one in _parse(files)]
     placed = []
     for (folder, subject), group in grouped(_without_series_numbers(parsed), lambda one: one[1:3]).items():
-        is_one = _is_one_exam(group, bool(subject or folder.parts))
+        is_one = _is_one_exam(group, bool(subject or folder.parts or is_owned))
         for one in group:
             own = () if is_one else [word for word in one.tail if re.search(r"\d", word)] or one.tail
             placed.append((Place(folder, "_".join(filter(None, (subject, *own)))), one.entry))

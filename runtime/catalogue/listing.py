@@ -11,8 +11,9 @@ from ptrt.runtime.formats.declarations import Declaration, declared
 from ptrt.runtime.formats.dicom.detection import is_dicom
 from ptrt.runtime.formats.names import says_synthetic, scan_stem, scan_suffix, unread_format
 from ptrt.runtime.formats.sidecars import Sidecars
-from ptrt.runtime.formats.volumes import grid_of, is_synthetic, member_files, open_image
-from ptrt.runtime.imaging.scan import Scan
+from ptrt.runtime.formats.sources import Source, read_source
+from ptrt.runtime.formats.volumes import ScanLike, grid_of, is_synthetic, member_files, open_image
+from ptrt.runtime.imaging.scan import Scan, same_grid
 
 _VOXEL_HALVES = (".img", ".img.gz")
 _NEVER_DICOM = (".json", ".raw", ".zraw", ".brik", ".rec")  # bare voxels may start as a DICOM tag does
@@ -42,6 +43,10 @@ class Entry:
     def files(self, root: Path) -> list[Path]:
         return list(self.slices) or member_files(open_image(root / self.path))
 
+    def read(self, root: Path, mask: ScanLike | None = None) -> Source:
+        """The catalogue's contrast stands, since it has seen the names of the subject's other scans."""
+        return replace(read_source(root / self.path, mask, slices=self.slices), named=self.contrast)
+
     def grid(self, root: Path) -> Scan:
         """Its geometry, from headers alone."""
         if not self.slices:
@@ -49,6 +54,24 @@ class Entry:
         from ptrt.runtime.formats.dicom.reading import open_series
 
         return grid_of(open_series(root / self.path, self.slices), str(self.path))
+
+
+class Grids:
+    """Compares the grids of a folder's images, and reads each header once."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._known: dict[Entry, Scan | None] = {}
+
+    def same(self, a: Entry, b: Entry) -> bool:
+        """A damaged image counts as being on any grid, so that it is used, and whoever reads it names it."""
+        for entry in (a, b):
+            if entry not in self._known:
+                self._known[entry] = None
+                with suppress(InputError):
+                    self._known[entry] = entry.grid(self.root)
+        first, second = self._known[a], self._known[b]
+        return first is None or second is None or same_grid(first, second)
 
 
 def walk(root: Path, skip: Callable[[Path], bool] = lambda folder: False) -> Iterator[list[Path]]:

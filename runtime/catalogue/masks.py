@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from ptrt.runtime.catalogue.grouping import bids_session
-from ptrt.runtime.catalogue.listing import Entry, scan_files
+from ptrt.runtime.catalogue.listing import Entry, Grids, scan_files
 from ptrt.runtime.catalogue.sessions import Catalogue, Session
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.formats.declarations import Declaration
 from ptrt.runtime.formats.names import BIDS_NAME, entities, scan_stem
 
 _MASK = re.compile(r"(?P<owner>.*?)[-_. ]*(?<![a-z0-9])(?P<brain>(?:brain|bet)[-_]?)?mask", re.IGNORECASE)
@@ -28,7 +30,21 @@ class Masks:
                 self._by_owner[path.parent.relative_to(root), owner].append(path)
         self._namesakes = Counter(session.name for session in catalogue.sessions)
 
-    def of(self, session: Session, scan: Entry) -> Path | None:
+    def of(self, session: Session, scans: Sequence[Entry], grids: Grids) -> tuple[Path | None, ...]:
+        """One for each scan. The first gives all of them their brain, so it may borrow from another on its grid."""
+        first, *further = (self._on_its_grid(session, scan, grids) for scan in scans)
+        sharing = (mask for scan, mask in zip(scans[1:], further, strict=True) if mask and grids.same(scans[0], scan))
+        # The first scan's mask does not say where the brain lay in another, if the patient moved between the two.
+        return first or next(sharing, None), *(None if mask == first else mask for mask in further)
+
+    def _on_its_grid(self, session: Session, scan: Entry, grids: Grids) -> Path | None:
+        """A subject's mask is for the scans that it fits. One that fits none is kept, so that it is refused."""
+        if (mask := self._named(session, scan)) is None or len(session.scans) == 1:
+            return mask
+        image = Entry(mask.absolute(), Declaration())
+        return mask if grids.same(scan, image) or not any(grids.same(one, image) for one in session.scans) else None
+
+    def _named(self, session: Session, scan: Entry) -> Path | None:
         folders = [scan.path.parent, session.folder]
         if self._given and session.name and self._namesakes[session.name] == 1:
             folders.append(Path())  # only a name that no other subject has can be matched across folders
@@ -41,12 +57,6 @@ class Masks:
             if best:
                 return best[0]
         return None
-
-    def has(self, session: Session, scan: Entry) -> bool:
-        try:
-            return self.of(session, scan) is not None
-        except InputError:
-            return True
 
     def _fit(self, mask: str, scan: Entry) -> int:
         """0 if its subject's mask is not this scan's, and more the more closely its name says that it is."""

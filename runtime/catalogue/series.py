@@ -1,5 +1,6 @@
 """Sorting the DICOM files of a folder tree into series."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from ptrt.runtime.formats.declarations import declared
 from ptrt.runtime.formats.dicom.files import Instance, import_pydicom, is_image, lost_slices, parsing, read_header
 from ptrt.runtime.formats.dicom.frames import read_tags
 from ptrt.runtime.formats.tags import Tags
+from ptrt.runtime.formats.words import LOCALISER
+
+MOST_OF_A_LOCALISER = 0.75  # in one plane; a stack with a stray slice has more, and is refused when it is read
 
 
 @dataclass
@@ -21,6 +25,19 @@ class _Series:
     patient: str
     is_mr: bool
     files: list[Path] = field(default_factory=list)
+    planes: Counter[tuple[float, ...]] = field(default_factory=Counter)
+    """How many of its files have each orientation."""
+
+    def add(self, file: Path, plane: tuple[float, ...]) -> None:
+        self.files.append(file)
+        alike = (known for known in self.planes if len(known) == len(plane) and math.dist(known, plane) < 0.1)
+        self.planes[next(alike, plane)] += 1
+
+    def why_no_scan(self) -> str | None:
+        if not self.is_mr:
+            return "not MR"
+        is_localiser = max(self.planes.values()) <= MOST_OF_A_LOCALISER * self.planes.total()
+        return f"{LOCALISER}, by the planes of its slices" if is_localiser else None
 
 
 def series_entries(root: Path, folders: Sequence[Sequence[Path]]) -> list[Entry]:
@@ -42,7 +59,8 @@ def series_entries(root: Path, folders: Sequence[Sequence[Path]]) -> list[Entry]
     for series, home in zip(found.values(), homes, strict=True):
         path = home if sharing[home] == 1 and home != root else series.files[0]
         said = declared(path, series.tags)
-        said = said if series.is_mr else replace(said, contrast=None, other="not MR")
+        if why := series.why_no_scan():
+            said = replace(said, contrast=None, other=why)
         entries.append(Entry(path.relative_to(root), said, None, tuple(series.files), series.study, series.patient))
     return entries
 
@@ -60,12 +78,13 @@ def _sort(files: Sequence[Path], found: dict[tuple[str, str], _Series]) -> tuple
                     study = str(dataset.get("StudyInstanceUID") or file.parent.parent)
                     patient = str(dataset.get("PatientID") or "")
                     key = (f"{patient} {study}", str(dataset.get("SeriesInstanceUID") or file.parent))
+                    plane = tuple(map(float, dataset.get("ImageOrientationPatient") or ()))
                     if key not in found:
                         found[key] = _Series(
                             read_tags(Instance(file, dataset)), key[0], patient, dataset.get("Modality") == "MR"
                         )
                 here[key] = found[key]
-                found[key].files.append(file)
+                found[key].add(file, plane)
                 images.append(file)
         except InputError:
             damaged.append(file)

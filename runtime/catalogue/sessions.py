@@ -45,8 +45,8 @@ class Catalogue:
     """Every image that is no session's scan, with the reason."""
 
 
-def read_catalogue(root: Path, outside: Sequence[Path] = ()) -> Catalogue:
-    """`outside` are folders to pass over, such as those of results."""
+def read_catalogue(root: Path, outside: Sequence[Path] = (), *, is_owned: bool = False) -> Catalogue:
+    """`outside` are folders to pass over, such as those of results. `is_owned` says that `root` is a subject's."""
     is_bids = any(root.glob("sub-*/anat")) or any(root.glob("sub-*/ses-*/anat"))
     skipped, places = {"derivatives", *["sourcedata"] * is_bids}, {folder.resolve() for folder in outside}
     entries = list_entries(root, lambda folder: folder.name in skipped or folder.resolve() in places)
@@ -57,7 +57,7 @@ def read_catalogue(root: Path, outside: Sequence[Path] = ()) -> Catalogue:
         sessions = _bids_sessions(candidates)
     else:
         files, series = ([entry for entry in candidates if bool(entry.slices) is kind] for kind in (False, True))
-        sessions = _sessions([*by_name(files), *by_study(series)])
+        sessions = _sessions([*by_name(files, is_owned), *by_study(series)])
     unused = [(entry, reason) for entry, reason in reasons.items() if reason]
     unused += [pair for session in sessions for pair in session.unread]
     labels = [(place, entry) for entry in entries if (place := _labelled(entry))]
@@ -140,11 +140,14 @@ def _sessions(placed: Sequence[tuple[Place, Entry]]) -> list[Session]:
 def _session(place: Place, entries: Sequence[Entry]) -> Session:
     session = Session(*place, patient_of(*place))
     plain = {entry.contrast for entry in entries if is_plain(entry) and not entry.unreadable}
+    acquired = {entry.contrast for entry in entries if not (entry.declared.derived or entry.unreadable)}
     for entry in entries:
         if entry.unreadable:
             session.unread.append((entry, entry.unreadable))
         elif entry.contrast and entry.contrast in plain and not is_plain(entry):
             session.unread.append((entry, f"its subject has a {display(entry.contrast)} with a plainer name"))
+        elif entry.contrast in acquired and entry.contrast and entry.declared.derived and not is_plain(entry):
+            session.unread.append((entry, f"derived, and its subject has an original {display(entry.contrast)}"))
         else:
             session.scans.append(entry)
     return session

@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.catalogue.listing import Entry
+from ptrt.runtime.catalogue.choosing import Choice, Chooser
+from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
-from ptrt.runtime.cohort.choosing import Choice, Chooser
 from ptrt.runtime.cohort.outputs import result_names
 from ptrt.runtime.cohort.request import Request
 from ptrt.runtime.core.errors import BundleError, InputError
@@ -30,13 +29,19 @@ class Case:
     names: dict[str, tuple[str, str]]
     """For each target, the image and its deviation map, from the output folder."""
     is_bids: bool
-    mask: Path | None = None
+    masks: tuple[Path | None, ...] = ()
+    """One for each scan."""
     problem: str | None = None
     """Why it is bound to fail."""
 
     @property
     def scans(self) -> tuple[Entry, ...]:
         return self.scan, *self.others
+
+    @property
+    def mask(self) -> Path | None:
+        """The one that gives the results their brain."""
+        return self.masks[0] if self.masks else None
 
     def output(self, target: str) -> str:
         return self.names[target][0]
@@ -66,14 +71,13 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
     _refuse_if_empty(catalogue)
     masks = Masks(catalogue, request.masks)
     plan = Plan(catalogue.is_bids, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
-    can_strip = find_spec("deepbet") is not None
     for session in catalogue.sessions:
-        one_grid = not can_strip and any(masks.has(session, scan) for scan in session.scans)
-        chooser = Chooser(request.root, session, tasks, one_grid)
+        grids = Grids(request.root)
+        chooser = Chooser(grids, session, tasks)
         for choice, own in _choose(request, session, chooser, targets, plan).items():
             names = {target: result_names(session, choice.scan, target, is_bids=plan.is_bids) for target in own}
             case = Case(*choice, tuple(own), names, plan.is_bids)
-            plan.cases.append(_with_mask(case, session, chooser, masks, required=request.masks is not None))
+            plan.cases.append(_with_masks(case, session, grids, masks, required=request.masks is not None))
     if plan.unserved and not plan.cases and not request.is_filling:
         subject, target, reason = plan.unserved[0]
         raise InputError(
@@ -138,15 +142,13 @@ def _why_unserved(request: Request, session: Session, target: str) -> str:
     return f"the model cannot make it from {' or '.join(has)}" if has else "it has no other contrast that ptrt can use"
 
 
-def _with_mask(case: Case, session: Session, chooser: Chooser, masks: Masks, *, required: bool) -> Case:
-    """The first scan's, or else that of another on its grid."""
+def _with_masks(case: Case, session: Session, grids: Grids, masks: Masks, *, required: bool) -> Case:
     try:
-        sharing = (scan for scan in case.others if masks.has(session, scan) and chooser.aligned(case.scan, scan))
-        mask = masks.of(session, case.scan) or next((masks.of(session, scan) for scan in sharing), None)
+        found = masks.of(session, case.scans, grids)
     except InputError as error:
         return replace(case, problem=str(error))
     lacking = "the --mask folder has no brain mask for it; add one, named after the scan or subject"
-    return replace(case, mask=mask, problem=lacking if required and not mask else None)
+    return replace(case, masks=found, problem=lacking if required and not found[0] else None)
 
 
 def _one_case_per_output(cases: list[Case]) -> list[Case]:

@@ -73,8 +73,8 @@ def pending_record(request: Request, case: Case, target: str) -> Record:
 
 def input_files(request: Request, case: Case) -> list[Path]:
     """The first scan's come first."""
-    mask = member_files(open_image(case.mask)) if case.mask else []
-    return [file for scan in case.scans for file in scan.files(request.root)] + mask
+    masks = [file for mask in dict.fromkeys(case.masks) if mask for file in member_files(open_image(mask))]
+    return [file for scan in case.scans for file in scan.files(request.root)] + masks
 
 
 def stamp(path: Path, *, will_move: bool = False) -> Stamp:

@@ -11,7 +11,6 @@ import numpy as np
 from nibabel import Nifti1Image
 from PIL import Image
 
-from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.cohort import bids
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.records import DONE, FAILED, SKIPPED, Record, Stamp, input_files, pending_record, stamp
@@ -20,7 +19,6 @@ from ptrt.runtime.cohort.store import Occupied, Store, Writer, bytes_writer
 from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError, OutOfMemory, PtrtError
 from ptrt.runtime.core.tasks import Task, display
 from ptrt.runtime.formats.nifti_writing import write_nifti
-from ptrt.runtime.formats.sources import Source, read_source
 from ptrt.runtime.imaging.pictures import scan_picture
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import Synthesis, Timings
@@ -86,8 +84,8 @@ class Worker:
         with timings.of("read"):
             # Stamped first, so that a file which changes meanwhile is redone next time.
             inputs = [stamp(path) for path in input_files(request, case)]
-            given = _source(request, case.scan, case.mask)
-            others = [(None, _source(request, scan)) for scan in case.others]
+            given, *further = (scan.read(request.root, mask) for scan, mask in zip(case.scans, case.masks, strict=True))
+        others = [(None, source) for source in further]
         return self._synthesizer.prepare(given, others=others, source=request.source, timings=timings), inputs
 
     def _make(self, request: Request, case: Case, target: str, job: Job, inputs: list[Stamp]) -> Record:
@@ -114,11 +112,6 @@ class Worker:
             return seen
         task = Task.of(job.sources, target)
         return None if task in self._synthesizer.bundle.network.tasks else f"{seen}, and the model has no {task} task"
-
-
-def _source(request: Request, scan: Entry, mask: Path | None = None) -> Source:
-    """The catalogue's contrast stands, since it has seen the names of the subject's other scans."""
-    return replace(read_source(request.root / scan.path, mask, slices=scan.slices), named=scan.contrast)
 
 
 def fail(request: Request, case: Case, reason: str) -> list[Record]:

@@ -20,6 +20,7 @@ class Declaration:
     """What it is, if it is an image that ptrt cannot use, and what says so."""
     labels: bool = False
     synthetic: bool = False
+    derived: bool = False
     series_number: str | None = None
     is_channel: bool = False
     """An nnU-Net dataset lists it as a channel of its case."""
@@ -66,6 +67,7 @@ def declared(path: Path | None, dicom: tags.Tags | None = None, sidecars: Sideca
         other=other,
         labels=words.labels,
         synthetic=names.says_synthetic(stem) or tags.says_synthetic(fields),
+        derived=tags.says_derived(fields),
         series_number=str(fields["SeriesNumber"]) if "SeriesNumber" in fields else None,
         is_channel=channel is not None,
     )

@@ -27,6 +27,8 @@ class Source:
     enhanced: bool = False
     """Whether it declares a contrast agent, which makes a T1 a T1c."""
     synthetic: bool = False
+    notes: tuple[str, ...] = ()
+    """How it was chosen, if ptrt chose it."""
 
 
 def read_source(given: ScanLike, mask: ScanLike | None = None, *, slices: Sequence[Path] = ()) -> Source:

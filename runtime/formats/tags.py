@@ -40,6 +40,7 @@ _TYPES = {
     r"SWI|T2 STAR": words.T2_STAR,
     r"PROTON DENSITY": words.PROTON_DENSITY,
     r"STIR": words.STIR,
+    r"LOCALI[SZ]ER": words.LOCALISER,
 }
 
 
@@ -88,6 +89,11 @@ def agent_was_given(tags: Tags) -> bool | None:
     if any(names):
         return True if not all(re.fullmatch(_NO_AGENT, name) for name in names) else None
     return True if any(_number(tags, keyword) for keyword in AGENT_AMOUNTS) else None
+
+
+def says_derived(tags: Tags) -> bool:
+    """Computed from another series, as a reformat is."""
+    return _texts(tags, "ImageType")[:1] == ["DERIVED"]
 
 
 def says_synthetic(tags: Tags) -> bool:

@@ -16,7 +16,7 @@ def _set(words: str) -> frozenset[str]:
 
 
 PHASE, MAP, PERFUSION, DIFFUSION = "a phase image", "a parameter map", "a perfusion series", "a diffusion scan"
-COMPLEX, T2_STAR = "a real or imaginary image", "a T2*-weighted scan"
+COMPLEX, T2_STAR, LOCALISER = "a real or imaginary image", "a T2*-weighted scan", "a localiser"
 PROTON_DENSITY, STIR, PROJECTION = "a proton-density scan", "a STIR scan", "a projection"
 FUNCTIONAL, FIELD_MAP, SUBTRACTION = "a functional scan", "a field map", "a subtraction"
 
@@ -33,7 +33,7 @@ _OTHERS = {
     **_each("swi swan hemo", T2_STAR),
     **_each("fieldmap fmap phasediff", FIELD_MAP),
     **_each("bold fmri", FUNCTIONAL),
-    **_each("localizer localiser scout aahscout survey", "a localiser"),
+    **_each("localizer localiser scout aahscout survey", LOCALISER),
     **_each("tof mra angio", "an angiogram"),
     **_each("subtraction", SUBTRACTION),
     **_each("stir", STIR),

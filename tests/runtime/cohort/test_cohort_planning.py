@@ -89,42 +89,27 @@ def test_a_model_with_single_sources_says_what_it_leaves_out(plan, tasks):
             plan("", **choices)
 
 
-@pytest.fixture
-def no_deepbet(monkeypatch):
-    monkeypatch.setattr("ptrt.runtime.cohort.planning.find_spec", lambda name: None)
-
-
-def test_scans_on_other_grids_are_used_but_not_their_masks(plan, tmp_path, monkeypatch):
-    monkeypatch.setattr("ptrt.runtime.cohort.planning.find_spec", lambda name: "installed")
-    lay_out(tmp_path / "in", "a_t1", ELSEWHERE)
-    found = plan("a_flair a_flair_brain_mask b_t1 b_flair b_flair_brain_mask")
-    assert made(found) == {"a_t2": "a_t1 a_flair", "b_t2": "b_t1 b_flair"}
-    assert masks(found) == {"a_t1.nii.gz": None, "b_t1.nii.gz": "b_flair_brain_mask.nii.gz"}
-
-
-def test_heads_that_cannot_be_stripped_use_the_largest_set_on_one_grid(plan, tmp_path, no_deepbet):
-    lay_out(tmp_path / "in", "a_t1 b_t1 c_t1", ELSEWHERE)
-    found = plan("a_flair a_t1ce a_flair_brain_mask b_flair b_t1_brain_mask c_flair")
-    assert made(found) == {"a_t2": "a_flair a_t1ce", "b_t2": "b_t1", "c_t2": "c_t1 c_flair"}
-    assert [(name, reason.split(",")[0]) for case in found.cases for name, reason in case.left_out] == [
-        ("a_t1.nii.gz", "it is not on the grid of a_flair.nii.gz"),
-        ("b_flair.nii.gz", "it is not on the grid of b_t1.nii.gz"),
+def test_each_scan_gets_the_mask_on_its_own_grid(plan, tmp_path):
+    lay_out(tmp_path / "in", "a_t1 c_t1", ELSEWHERE)
+    found = plan("a_flair a_flair_brain_mask b_t1 b_flair b_flair_brain_mask c_flair c_brain_mask")
+    assert made(found) == {f"{name}_t2": f"{name}_t1 {name}_flair" for name in "abc"}
+    assert [[mask and mask.name.removesuffix(".nii.gz") for mask in case.masks] for case in found.cases] == [
+        [None, "a_flair_brain_mask"],
+        ["b_flair_brain_mask", "b_flair_brain_mask"],
+        [None, "c_brain_mask"],
     ]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.dictionaries(st.sampled_from(CONTRASTS), st.booleans(), min_size=1))
-def test_every_scan_is_used_or_accounted_for(tmp_path_factory, no_deepbet, grids):
+def test_every_scan_is_used_whatever_its_grid(tmp_path_factory, grids):
     root, masks = tmp_path_factory.mktemp("exam"), lay_out(tmp_path_factory.mktemp("masks"), "a_mask")
     for contrast, elsewhere in grids.items():
         lay_out(root, f"a_{contrast}", ELSEWHERE if elsewhere else TINY)
     cases = Cohort(root, root / "out", fill=CONTRASTS, mask=masks).cases
     assert sorted(target for case in cases for target in case.targets) == sorted({*CONTRASTS} - grids.keys())
     for case in cases:
-        assert len({grids[scan.contrast] for scan in case.scans}) == 1 and 2 * len(case.scans) >= len(grids)
-        assert sorted([scan.path.name for scan in case.scans] + [*dict(case.left_out)]) == sorted(
-            path.name for path in root.iterdir()
-        )
+        assert sorted(scan.contrast for scan in case.scans) == sorted(grids) and not case.left_out
 
 
 def test_a_contrast_that_lies_there_unread_is_not_made(plan):

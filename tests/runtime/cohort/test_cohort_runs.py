@@ -112,23 +112,31 @@ def test_a_damaged_source_is_not_passed_over(root, out):
     assert record.reason.startswith("a_flair.nii.gz: ")
 
 
-def test_the_summary_tells_of_guesses_and_of_what_is_left_out_or_not_made(root, out, monkeypatch):
-    monkeypatch.setattr("ptrt.runtime.cohort.planning.find_spec", lambda name: None)
-    nib.save(nib.Nifti1Image(np.uint8(small().get_fdata() > 0), small().affine), root / "a_t1_brain_mask.nii.gz")
-    nib.save(nib.Nifti1Image(small("flair").dataobj, np.diag([2, 2, 7, 1])), root / "a_flair.nii.gz")
+def test_a_further_source_is_registered_by_its_own_mask(tmp_path, out, seen, monkeypatch):
+    from ptrt.runtime.imaging.exam import Exam, Mismatch
+
+    def add(self, scan, mask=None):
+        raise Mismatch(f"{scan.name}: does not line up, with {Path(mask.name).name}")
+
+    monkeypatch.setattr(Exam, "add", add)
+    flair = nib.Nifti1Image(small("flair").dataobj, np.diag([2, 2, 7, 1]))
+    lay_out(put(tmp_path / "in/a_t1.nii.gz").parent, "a_flair a_flair_brain_mask", flair)
+    [record] = Cohort(tmp_path / "in", out).run().failed
+    assert record.reason == "a_flair.nii.gz: does not line up, with a_flair_brain_mask.nii.gz"
+    assert not list(out.glob("*.nii.gz"))
+
+
+def test_the_summary_tells_of_guesses_and_of_what_is_left_out_or_not_made(root, out):
     (root / "a_t2.mnc").touch()
     outcome = Cohort(root, out, fill="t1c,t2").run()
     assert [gap[:2] for gap in outcome.lacking] == [("a", "t2")]
     made, lacking = table(out)
     assert (made["output"], made["from"], lacking["status"], lacking["to"]) == ("a_t1ce.nii.gz", "t1", "lacking", "t2")
     page = (out / "summary.html").read_text()
-    for column, text in ("notes", "is a guess"), ("left_out", "it is not on the grid of a_t1.nii.gz"):
+    for column, text in ("notes", "is a guess"), ("left_out", "ptrt does not read MINC"):
         assert text in made[column] and text in page
     assert "<b>a</b>: T2; a_t2.mnc is one" in page
-    assert list(json.loads((out / "ptrt-records/a_t1ce.json").read_text())["left_out"]) == [
-        "a_flair.nii.gz",
-        "a_t2.mnc",
-    ]
+    assert list(json.loads((out / "ptrt-records/a_t1ce.json").read_text())["left_out"]) == ["a_t2.mnc"]
 
 
 def test_a_dicom_exam(tmp_path, out, seen):

@@ -1,17 +1,14 @@
 """Which of a session's scans a contrast is made from, and why any other is left out."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-from ptrt.runtime.catalogue.listing import Entry
+from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.sessions import Session
-from ptrt.runtime.core.errors import InputError, install_hint
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import BEST_SOURCES, ENHANCED, Task, display
 from ptrt.runtime.formats.names import entities
-from ptrt.runtime.imaging.scan import Scan, same_grid
 
 MOST_SCANS = 64  # of one session; every pair of them is compared
 
@@ -25,16 +22,15 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    """For one session. `one_grid` says that its scans cannot be registered, as their skulls cannot be stripped."""
+    """For one session."""
 
-    def __init__(self, root: Path, session: Session, tasks: Collection[Task], one_grid: bool) -> None:
+    def __init__(self, grids: Grids, session: Session, tasks: Collection[Task]) -> None:
         if len(session.scans) > MOST_SCANS:
             raise InputError(
-                f"{root / str(session)}: has over {MOST_SCANS} scans for one subject; "
+                f"{grids.root / str(session)}: has over {MOST_SCANS} scans for one subject; "
                 "give each subject a folder, or start each file's name with the subject's"
             )
-        self._root, self._session, self._tasks, self._one_grid = root, session, tasks, one_grid
-        self._grids: dict[Entry, Scan | None] = {}
+        self._grids, self._session, self._tasks = grids, session, tasks
 
     def choices(self, target: str) -> list[Choice]:
         """One for each run of the best contrast in the largest set of sources that can be used together."""
@@ -58,7 +54,6 @@ class Chooser:
         sets: list[tuple[Entry, ...]] = [(first,)]
         for contrast in order[order.index(str(first.contrast)) + 1 :]:
             fitting = [scan for scan in scans if scan.contrast == contrast]
-            fitting = [scan for scan in fitting if not self._one_grid or self.aligned(first, scan)]
             if fitting:
                 closest = fitting[0] if len(fitting) == 1 else max(fitting, key=partial(self._closeness, first))
                 sets += [(*chosen, closest) for chosen in sets]
@@ -66,7 +61,7 @@ class Chooser:
 
     def _closeness(self, first: Entry, scan: Entry) -> tuple[bool, bool, int]:
         shared = entities(scan.stem).items() & entities(first.stem).items()
-        return not scan.declared.enhanced, self.aligned(first, scan), len(shared)
+        return not scan.declared.enhanced, self._grids.same(first, scan), len(shared)
 
     def _left_out(self, first: Entry, rest: list[Entry], scans: list[Entry], target: str) -> Iterator[tuple[str, str]]:
         for scan in scans:
@@ -74,27 +69,12 @@ class Chooser:
                 continue
             if any(scan.contrast == used.contrast for used in rest):
                 reason = f"another {display(str(scan.contrast))} is used"
-            elif (task := _task((first, *rest, scan), target)) not in self._tasks:
-                reason = f"the model has no {task} task"
             else:
-                reason = (
-                    f"it is not on the grid of {first.path.name}, and registering a head needs deepbet; "
-                    f"{install_hint('strip')}"
-                )
+                reason = f"the model has no {_task((first, *rest, scan), target)} task"
             yield scan.path.as_posix(), reason
         for scan, reason in self._session.unread:
             if scan.contrast not in (target, first.contrast):
                 yield scan.path.as_posix(), reason
-
-    def aligned(self, a: Entry, b: Entry) -> bool:
-        """A damaged scan counts as aligned, so that its case fails and names it."""
-        for scan in (a, b):
-            if scan not in self._grids:
-                self._grids[scan] = None
-                with suppress(InputError):
-                    self._grids[scan] = scan.grid(self._root)
-        first, second = self._grids[a], self._grids[b]
-        return first is None or second is None or same_grid(first, second)
 
 
 def _task(scans: tuple[Entry, ...], target: str) -> Task:
