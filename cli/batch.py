@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from ptrt.cli import options
 from ptrt.cli.options import value_of
+from ptrt.cli.text import printable
 from ptrt.runtime.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ def batch(
     threads: options.Threads = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Also redo the results that are up to date.")] = False,
     engines: options.Engines = None,
+    layout: Annotated[
+        str | None, Option(metavar="nnunet", help="Write each subject's whole set, real and synthetic, for nnU-Net.")
+    ] = None,
+    dicom: Annotated[bool, Option("--dicom", help="Also write each result as a series of its source's study.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan and write nothing.")] = False,
     shard: Annotated[str, Option(metavar="I/N", help="Do one of N shares. I counts from 0 or from 1.")] = "1/1",
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
@@ -64,13 +69,15 @@ def batch(
         engines=engines,
         overwrite=overwrite,
         shard=(int(share[1]), int(share[2])),
+        layout=layout and layout.lower(),
+        dicom=dicom,
     )
     if dry_run:
-        return print(*map(_printable, plan_lines(cohort)), sep="\n")
+        return print(*map(printable, plan_lines(cohort)), sep="\n")
     for line in plan_notes(cohort.plan):
-        options.note(_printable(line))
+        options.note(printable(line))
     outcome = _run(cohort, scheduler)
-    print(*map(_printable, outcome_lines(outcome, cohort.plan)), sep="\n")
+    print(*map(printable, outcome_lines(outcome, cohort.plan)), sep="\n")
     if outcome.records or outcome.lacking:
         print(f"See {out / PAGE}")
     if outcome.failed:
@@ -88,7 +95,7 @@ def _run(cohort: "Cohort", scheduler: str | None) -> "Outcome":
         def say(line: str) -> None:
             if line not in said:
                 said.add(line)
-                bar.write(f"ptrt: {_printable(line)}", file=sys.stderr)
+                bar.write(f"ptrt: {printable(line)}", file=sys.stderr)
 
         def progress(finished: int, total: int, records: list["Record"]) -> None:
             bar.total = total
@@ -100,8 +107,3 @@ def _run(cohort: "Cohort", scheduler: str | None) -> "Outcome":
                     say(line)
 
         return cohort.run(scheduler=scheduler, progress=progress, notify=lambda message: say(f"note: {message}"))
-
-
-def _printable(line: str) -> str:
-    """File names may hold control characters, or bytes that are not Unicode."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

@@ -8,6 +8,7 @@ from ptrt.cli.build import build
 from ptrt.cli.doctor import doctor
 from ptrt.cli.evaluate import evaluate
 from ptrt.cli.export import calibrate, export
+from ptrt.cli.prepare import prepare
 from ptrt.cli.synth import synth
 from ptrt.cli.train import train
 from ptrt.cli.verify import verify
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(synth)
 app.command()(batch)
+app.command()(prepare)
 app.command()(train)
 app.command()(export)
 app.command()(calibrate)

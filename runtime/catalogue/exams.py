@@ -1,5 +1,7 @@
 """A subject's real contrasts, stripped and aligned, as ground truth has to be."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +9,14 @@ import numpy as np
 from ptrt.runtime.catalogue.subjects import Subject
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
-from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.core.tasks import CONTRASTS, display
 from ptrt.runtime.formats.names import LABELS
-from ptrt.runtime.formats.volumes import read_real_scans
+from ptrt.runtime.formats.volumes import read_real_scan, read_scan
 from ptrt.runtime.imaging.exam import Exam, Member, Mismatch
-from ptrt.runtime.imaging.geometry import axial_view
+from ptrt.runtime.imaging.geometry import Box, axial_view
 from ptrt.runtime.imaging.scan import Scan, same_grid
+
+LEAST_TISSUE = 0.001  # of the median
 
 
 class RealExam(NamedTuple):
@@ -25,21 +29,61 @@ class RealExam(NamedTuple):
     left_out: list[str]
     """Why each scan that does not fit the others is missing here."""
 
+    @property
+    def first(self) -> Scan:
+        return next(iter(self.scans.values()))
 
-def read_real_exam(subject: Subject, network: Network, *, with_labels: bool = False, threads: int = 1) -> RealExam:
-    """The grid is that of the labels, or else of the first contrast."""
+    def complete(self) -> "RealExam":
+        """Itself, unless a scan had to be left out."""
+        if self.left_out:
+            raise Mismatch(self.left_out[0])
+        return self
+
+    def stripped(self, contrast: str) -> Scan:
+        """On the first scan's grid, in the scan's own units, and zero wherever it shows no brain."""
+        member, own = self.members[contrast], self.scans[contrast]
+        values = member.brain.values()
+        # Interpolation undershoots at dark edges, and a magnitude image has nothing below zero.
+        if member.transform is not None and not (own.voxels < 0).any():
+            values = values.clip(min=np.float32(LEAST_TISSUE * member.brain.levels.median))
+        scan = self.on_grid(np.where(member.brain.mask, values, np.float32(0)), self.exam.brain.box)
+        return replace(scan, name=own.name, notes=own.notes)
+
+    def mask(self) -> Scan:
+        return self.on_grid(self.exam.brain.mask.astype(np.uint8), self.exam.brain.box)
+
+    def on_grid(self, slices: np.ndarray, box: Box = ()) -> Scan:
+        """Axial slices, of the whole grid or of a box in it, stored as the first scan is."""
+        voxels = np.zeros(self.first.voxels.shape, slices.dtype, order="F")
+        axial_view(voxels, self.first.affine)[box] = slices
+        return replace(self.first, voxels=voxels, notes=())
+
+    def moves(self) -> Iterator[str]:
+        onto = display(next(iter(self.scans)))
+        for contrast, member in self.members.items():
+            if member.transform is not None:
+                how_far = f"which moved it by up to {member.moved_mm:.1f} mm"
+                yield f"the {display(contrast)} was registered onto the {onto}, {how_far}"
+
+
+def read_real_exam(
+    subject: Subject, network: Network, *, with_labels: bool = False, onto: str | None = None, threads: int = 1
+) -> RealExam:
+    """The grid is that of the labels, or else of the contrast `onto`, or else of the first contrast."""
     kinds = [kind for kind in (*CONTRASTS, *[LABELS] * with_labels) if kind in subject.scans]
-    scans = {kind: read_real_scans([subject.scans[kind]])[0] for kind in kinds}
+    kinds.sort(key=lambda kind: kind != onto)
+    scans = {kind: read_real_scan(subject.scans[kind], subject.slices.get(kind, ())) for kind in kinds}
     if (labels := scans.pop(LABELS, None)) is not None:
         scans = dict(sorted(scans.items(), key=lambda item: not same_grid(item[1], labels)))
-    first = next(iter(scans.values()))
+    leader, first = next(iter(scans.items()))
     if labels is not None and not same_grid(first, labels):
         raise InputError(f"{labels.name}: is not on the grid of any of its subject's scans; resample it onto one")
-    exam = Exam(first, network, threads=threads)
+    masks = {kind: read_scan(path) for kind, path in subject.masks.items() if path}
+    exam = Exam(first, network, masks.get(leader), threads=threads)
     left_out = []
     for contrast in list(scans)[1:]:
         try:
-            exam.add(scans[contrast])
+            exam.add(scans[contrast], masks.get(contrast))
         except Mismatch as error:
             left_out.append(str(error))
             del scans[contrast]

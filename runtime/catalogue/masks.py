@@ -37,6 +37,10 @@ class Masks:
         # The first scan's mask does not say where the brain lay in another, if the patient moved between the two.
         return first or next(sharing, None), *(None if mask == first else mask for mask in further)
 
+    def may_use(self, entry: Entry) -> bool:
+        """Whether an image of the catalogue is named as a brain mask."""
+        return not self._given and bool(self._fit(entry.stem, entry))
+
     def _on_its_grid(self, session: Session, scan: Entry, grids: Grids) -> Path | None:
         """A subject's mask is for the scans that it fits. One that fits none is kept, so that it is refused."""
         if (mask := self._named(session, scan)) is None or len(session.scans) == 1:

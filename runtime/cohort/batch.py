@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.cohort import bids, summary
+from ptrt.runtime.cohort import bids, channels, summary
 from ptrt.runtime.cohort.executors import on_dask, on_threads
 from ptrt.runtime.cohort.outputs import refuse_real_scans_in
 from ptrt.runtime.cohort.planning import Case, Gap, make_plan
@@ -41,6 +41,7 @@ class Cohort:
 
     `fill` lists the contrasts to make where they are lacking: T1, T2 and FLAIR, unless `source` or `target` names a
     task. `mask` is a folder with a brain mask for each subject. `shard` is (I, N), with I counted from 0 or from 1.
+    `layout="nnunet"` writes each subject's whole set for a segmenter. `dicom` also writes each result as a series.
     """
 
     def __init__(
@@ -62,9 +63,12 @@ class Cohort:
         engines: Folder | None = None,
         overwrite: bool = False,
         shard: tuple[int, int] = (0, 1),
+        layout: str | None = None,
+        dicom: bool = False,
     ) -> None:
         source, target, wanted = contrast_named(source), contrast_named(target), _contrasts(fill)
         _check_choices(source, target, wanted, shard)
+        _check_layout(layout, bool(source or target), dicom)
         check_sampling(samples, seed, sd)
         root, results = Path(folder).resolve(), Path(out).resolve()
         if not root.is_dir():
@@ -72,13 +76,17 @@ class Cohort:
         bundle = Bundle(model)
         bundles, caches, masks = (None if path is None else Path(path).resolve() for path in (model, engines, mask))
         choice = ModelChoice(bundles, bundle.hash, backend, precision, threads, caches, code_hash())
-        self._request = Request(root, study_of(root), results, masks, source, target, wanted, sd, samples, seed, choice)
+        self._request = Request(
+            root, study_of(root), results, masks, source, target, wanted, sd, samples, seed, choice, bool(layout), dicom
+        )
         self._store, self._overwrite = Store(self._request), overwrite
-        refuse_real_scans_in(results, root)
+        refuse_real_scans_in(results, root, lambda path: bool(layout) and path.parent == results)
         summary.check_summary_files(results)
         if bids.is_another_dataset(results):
             raise OutputError(f"{out}: is a BIDS dataset that ptrt did not make; choose a new folder")
         self.plan = make_plan(self._request, bundle)
+        if layout:
+            channels.check_folder(self._store, self.plan.channels)
         refuse_another_study(self._request, self._store, self.plan)
         self.cases = self.plan.cases[shard[0] % shard[1] :: shard[1]]
         """This shard's."""
@@ -130,12 +138,15 @@ class Cohort:
         # The records are read under the lock, so the last shard to finish sees everyone's.
         with store.shared_files() as write:
             summary.check_summary_files(out)
-            if self.plan.is_bids:
+            if self.plan.is_bids and not self.plan.channels:
                 not_bids = [RECORDS, summary.TABLE, summary.PAGE]
                 for name, content in bids.dataset_files(self._request.root, out, not_bids).items():
                     if not os.path.lexists(out / name):  # they are the user's to complete
                         write(name, bytes_writer(content))
             records = summary.folder_records(store, self.plan)
+            if self.plan.channels:
+                for name, content in channels.shared_files(out, self.plan.channels, records).items():
+                    write(name, bytes_writer(content))
             write(summary.TABLE, bytes_writer(summary.table_bytes(self.plan, records)))
             write(summary.PAGE, partial(summary.write_page, store, self.plan, records))
         return records
@@ -147,6 +158,17 @@ def _contrasts(fill: str | Sequence[str] | None) -> tuple[str, ...]:
     if fill is not None and not named:
         raise InputError("--fill names no contrast; write, for example, --fill t1,t2,flair")
     return tuple(contrast for contrast in CONTRASTS if contrast in named)
+
+
+def _check_layout(layout: str | None, has_task: bool, dicom: bool) -> None:
+    if layout not in (None, "nnunet"):
+        raise InputError(f"there is no layout {layout!r}; choose nnunet, or leave it out to follow the input's")
+    if layout and has_task:
+        raise InputError(
+            "--layout nnunet uses every real scan and makes the rest; choose with --fill, not --from or --to"
+        )
+    if layout and dicom:
+        raise InputError("--layout nnunet writes NIfTI alone; for --dicom, run again into another folder")
 
 
 def _check_choices(source: str | None, target: str | None, fill: tuple[str, ...], shard: tuple[int, int]) -> None:

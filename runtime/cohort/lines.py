@@ -1,10 +1,10 @@
 """A cohort's plan and outcome as lines of text."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 
 from ptrt.runtime.cohort.batch import Cohort, Outcome
+from ptrt.runtime.cohort.outputs import unused_lines
 from ptrt.runtime.cohort.planning import Plan
 from ptrt.runtime.cohort.records import FAILED, PENDING, Record
 from ptrt.runtime.cohort.summary import OUTDATED
@@ -22,7 +22,10 @@ def plan_lines(cohort: Cohort) -> Iterator[str]:
         masked = f", with {case.mask.name}" if case.mask else ""
         for target in case.targets:
             unless = "" if case.scan.contrast else f", unless the image is {display(target)}"
-            yield f"make    {case.output(target)} from {sources}{masked}{unless}"
+            if real := case.real(target):
+                yield f"align   {case.output(target)} from {real.path.as_posix()}{masked}"
+            else:
+                yield f"make    {case.output(target)} from {sources}{masked}{unless}"
         yield from (f"        without {name}: {reason}" for name, reason in case.left_out)
     yield from (
         f"skip    {gap.subject}: no {display(gap.target)} is made; {gap.reason}" for gap in cohort.plan.unserved
@@ -33,11 +36,11 @@ def plan_lines(cohort: Cohort) -> Iterator[str]:
 
 
 def plan_notes(plan: Plan) -> Iterator[str]:
-    first = {reason: name for name, reason in reversed(plan.ignored)}
-    for reason, count in Counter(reason for _, reason in plan.ignored).items():
-        yield f"not used: {first[reason]}{f' and {count - 1} more' * (count > 1)} ({reason})"
+    yield from unused_lines(plan.ignored)
     if count := sum(len(case.targets) for case in plan.cases if case.left_out):
         yield f"results that leave out one of their subject's scans: {count}; the summary says which and why"
+    if plan.channels:
+        yield f"channels: {', '.join(f'{at:04} {display(contrast)}' for at, contrast in enumerate(plan.channels))}"
     if plan.without_t1c:
         yield f"subjects without T1c: {len(plan.without_t1c)}; it is a guess, so it is made only if --fill names it"
 

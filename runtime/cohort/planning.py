@@ -10,10 +10,14 @@ from ptrt.runtime.catalogue.choosing import Choice, Chooser
 from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
+from ptrt.runtime.catalogue.subjects import one_of_each
+from ptrt.runtime.cohort import nnunet
 from ptrt.runtime.cohort.outputs import result_names
 from ptrt.runtime.cohort.request import Request
 from ptrt.runtime.core.errors import BundleError, InputError
 from ptrt.runtime.core.tasks import ENHANCED, UNENHANCED, Task, display
+
+NO_MASK = "the --mask folder has no brain mask for it; add one, named after the scan or subject"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Case:
     """One for each scan."""
     problem: str | None = None
     """Why it is bound to fail."""
+    channels: tuple[str, ...] = ()
+    """For nnU-Net, the contrasts in their order. A target that it has already is then written stripped and aligned."""
 
     @property
     def scans(self) -> tuple[Entry, ...]:
@@ -42,6 +48,10 @@ class Case:
     def mask(self) -> Path | None:
         """The one that gives the results their brain."""
         return self.masks[0] if self.masks else None
+
+    def real(self, target: str) -> Entry | None:
+        """The scan that is written as this result, if it is not synthetic."""
+        return next((scan for scan in self.scans if self.channels and scan.contrast == target), None)
 
     def output(self, target: str) -> str:
         return self.names[target][0]
@@ -63,21 +73,27 @@ class Plan:
     """What was asked for and is not made."""
     without_t1c: list[str] = field(default_factory=list)
     """The subjects who have none, if it was not asked for."""
+    channels: tuple[str, ...] = ()
 
 
 def make_plan(request: Request, bundle: Bundle) -> Plan:
     targets, tasks = _wanted(request, bundle)
     catalogue = read_catalogue(request.root, [request.out])
-    _refuse_if_empty(catalogue)
+    refuse_if_empty(catalogue)
     masks = Masks(catalogue, request.masks)
     plan = Plan(catalogue.is_bids, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
-    for session in catalogue.sessions:
+    if request.for_nnunet:
+        plan.channels = nnunet.channels_of(catalogue.sessions, request.fill)
+        for session, name in zip(catalogue.sessions, nnunet.case_names(catalogue.sessions), strict=True):
+            case = _whole_set(session, name, plan.channels, targets, tasks)
+            plan.cases.append(_completed(case, request, session, Grids(request.root), masks))
+    for session in () if request.for_nnunet else catalogue.sessions:
         grids = Grids(request.root)
         chooser = Chooser(grids, session, tasks)
         for choice, own in _choose(request, session, chooser, targets, plan).items():
             names = {target: result_names(session, choice.scan, target, is_bids=plan.is_bids) for target in own}
             case = Case(*choice, tuple(own), names, plan.is_bids)
-            plan.cases.append(_with_masks(case, session, grids, masks, required=request.masks is not None))
+            plan.cases.append(_completed(case, request, session, grids, masks))
     if plan.unserved and not plan.cases and not request.is_filling:
         subject, target, reason = plan.unserved[0]
         raise InputError(
@@ -102,7 +118,7 @@ def _wanted(request: Request, bundle: Bundle) -> tuple[tuple[str, ...], set[Task
     return named or UNENHANCED, tasks
 
 
-def _refuse_if_empty(catalogue: Catalogue) -> None:
+def refuse_if_empty(catalogue: Catalogue) -> None:
     if not any(session.scans for session in catalogue.sessions):
         reasons = "; ".join(sorted({reason for _, reason in catalogue.unused}))
         raise InputError(
@@ -142,13 +158,40 @@ def _why_unserved(request: Request, session: Session, target: str) -> str:
     return f"the model cannot make it from {' or '.join(has)}" if has else "it has no other contrast that ptrt can use"
 
 
-def _with_masks(case: Case, session: Session, grids: Grids, masks: Masks, *, required: bool) -> Case:
+def _whole_set(
+    session: Session, name: str, channels: tuple[str, ...], wanted: tuple[str, ...], tasks: set[Task]
+) -> Case:
+    """A subject gets every channel or none."""
+    names = nnunet.channel_names(name, channels)
+    case = Case((session.scans or session.unread[0])[0], (), (), channels, names, False, channels=channels)
+    try:
+        first, *others = one_of_each(session)
+    except InputError as error:
+        return replace(case, problem=str(error))
+    has = [str(scan.contrast) for scan in (first, *others)]
+    left_out = tuple((scan.path.as_posix(), reason) for scan, reason in session.unread)
+    case = replace(case, scan=first, others=tuple(others), left_out=left_out)
+    for target in (channel for channel in channels if channel not in has):
+        if target not in wanted:
+            remedy = f"pass --fill {','.join(channels)} to make it"
+            remedy += ", or --fill t1,t2,flair to go without that channel" * (target == ENHANCED)
+            return replace(case, problem=f"its subject has no {display(target)}, which is a channel; {remedy}")
+        if (task := Task.of(has, target)) not in tasks:
+            return replace(case, problem=f"the model has no {task} task; choose one that has with --model")
+    return case
+
+
+def _completed(case: Case, request: Request, session: Session, grids: Grids, masks: Masks) -> Case:
+    """With its masks, or with the reason that it cannot be served."""
+    if case.problem:
+        return case
+    if request.dicom and not case.scan.slices:
+        return replace(case, problem="is not DICOM, so it has no study to write into; run it without --dicom")
     try:
         found = masks.of(session, case.scans, grids)
     except InputError as error:
         return replace(case, problem=str(error))
-    lacking = "the --mask folder has no brain mask for it; add one, named after the scan or subject"
-    return replace(case, masks=found, problem=lacking if required and not found[0] else None)
+    return replace(case, masks=found, problem=NO_MASK if request.masks and not found[0] else None)
 
 
 def _one_case_per_output(cases: list[Case]) -> list[Case]:

@@ -1,10 +1,12 @@
 """What is remembered of each synthetic scan, and whether that still holds."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
+from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.request import Request
 from ptrt.runtime.formats.volumes import member_files, open_image
@@ -66,15 +68,24 @@ def pending_record(request: Request, case: Case, target: str) -> Record:
         "samples": request.samples,
         "seed": request.seed if request.samples else None,
     }
+    if case.channels:
+        recipe |= {"channels": list(case.channels), "real": bool(real := case.real(target))}
+        recipe |= {"from": target, "scan": real.path.as_posix()} if real else {}
+    if request.dicom:
+        recipe["dicom"] = True
     source, *others = (scan.path.as_posix() for scan in case.scans)
     left_out = dict(case.left_out)
     return Record(PENDING, case.output(target), source, recipe, others=others, left_out=left_out, study=request.study)
 
 
 def input_files(request: Request, case: Case) -> list[Path]:
+    return files_of(request.root, case.scans, case.masks)
+
+
+def files_of(root: Path, scans: Sequence[Entry], masks: Sequence[Path | None]) -> list[Path]:
     """The first scan's come first."""
-    masks = [file for mask in dict.fromkeys(case.masks) if mask for file in member_files(open_image(mask))]
-    return [file for scan in case.scans for file in scan.files(request.root)] + masks
+    of_masks = [file for mask in dict.fromkeys(masks) if mask for file in member_files(open_image(mask))]
+    return [file for scan in scans for file in scan.files(root)] + of_masks
 
 
 def stamp(path: Path, *, will_move: bool = False) -> Stamp:

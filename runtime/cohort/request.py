@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,8 @@ class Request:
     samples: int | None
     seed: int
     model: ModelChoice
+    for_nnunet: bool = False
+    dicom: bool = False
 
     @property
     def is_filling(self) -> bool:
@@ -53,8 +56,11 @@ class Request:
         return bool(self.fill) or not (self.source or self.target)
 
     def shorten(self, message: str) -> str:
-        """One line without the folders above the cohort, whose names may say more than a report should."""
-        folders = (self.root, self.out, self.masks, self.model.folder, self.model.engines)
-        for folder in sorted((str(folder) for folder in folders if folder), key=len, reverse=True):
-            message = message.replace(folder + os.sep, "")
-        return " ".join(message.splitlines())
+        return shortened(message, (self.root, self.out, self.masks, self.model.folder, self.model.engines))
+
+
+def shortened(message: str, folders: Iterable[Path | None]) -> str:
+    """One line without the folders above the cohort, whose names may say more than a report should."""
+    for folder in sorted((str(folder) for folder in folders if folder), key=len, reverse=True):
+        message = message.replace(folder + os.sep, "")
+    return " ".join(message.splitlines())

@@ -8,6 +8,7 @@ record whose files do not match it is unfinished work.
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -85,10 +86,10 @@ class Store:
         return own
 
     def publish(self, record: Record, files: Mapping[str, Writer], thumbnail: bytes | None = None) -> Record:
-        """Put a record and its files in place of the output's earlier ones."""
+        """Put a record and its files in place of the output's earlier ones. A writer may make a folder of files."""
         with self._staging(record.output) as stage:
-            earlier = self.check_free(record.output, files)
-            staged = {name: stage(write) for name, write in files.items()}
+            staged = dict(pair for name, write in files.items() for pair in _members(name, stage(write)))
+            earlier = self.check_free(record.output, staged)
             stamps = {name: stamp(path, will_move=True) for name, path in staged.items()}
             record = replace(record, files=stamps, earlier_files=earlier)
             if thumbnail:
@@ -113,7 +114,7 @@ class Store:
             self.work.mkdir(parents=True, exist_ok=True)
             for path in self.work.glob("*-*.part"):
                 with self._lock(path.name.partition("-")[0]):
-                    path.unlink(missing_ok=True)
+                    _remove(path)
 
     @contextmanager
     def _staging(self, output: str) -> Iterator[Callable[[Writer], Path]]:
@@ -124,7 +125,7 @@ class Store:
 
             def stage(write: Writer) -> Path:
                 staged.append(self.work / f"{key}-{len(staged)}.part")
-                cleanup.callback(staged[-1].unlink, missing_ok=True)
+                cleanup.callback(_remove, staged[-1])
                 write(staged[-1])
                 return staged[-1]
 
@@ -156,6 +157,20 @@ class Store:
 
 def bytes_writer(content: bytes) -> Writer:
     return lambda path: path.write_bytes(content)
+
+
+def _members(name: str, staged: Path) -> list[tuple[str, Path]]:
+    if not staged.is_dir():
+        return [(name, staged)]
+    files = sorted(path for path in staged.rglob("*") if path.is_file())
+    return [(f"{name}/{path.relative_to(staged).as_posix()}", path) for path in files]
+
+
+def _remove(staged: Path) -> None:
+    if staged.is_dir():
+        shutil.rmtree(staged)
+    else:
+        staged.unlink(missing_ok=True)
 
 
 def _move(staged: Path, destination: Path) -> None:

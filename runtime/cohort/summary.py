@@ -29,13 +29,17 @@ _SIGNATURES = {TABLE: ",".join(COLUMNS[:5]).encode(), PAGE: _PAGE_START.encode()
 
 
 def check_summary_files(out: Path) -> None:
-    """They are replaced at every run, so they must be ptrt's own."""
     for name, signature in _SIGNATURES.items():
-        check_output(out / name, overwrite=True)
-        if (out / name).exists():
-            with (out / name).open("rb") as stream:
-                if stream.read(len(signature)) != signature:
-                    raise OutputError(f"{out / name}: ptrt batch did not write it; move it or choose another folder")
+        check_own_file(out / name, signature)
+
+
+def check_own_file(path: Path, signature: bytes) -> None:
+    """One that is replaced at every run must be ptrt's own, which start with `signature`."""
+    check_output(path, overwrite=True)
+    if path.exists():
+        with path.open("rb") as stream:
+            if stream.read(len(signature)) != signature:
+                raise OutputError(f"{path}: ptrt did not write it; move it or choose another folder")
 
 
 def folder_records(store: Store, plan: Plan) -> list[Record]:
@@ -103,7 +107,7 @@ def _row(record: Record) -> dict[str, object]:
     report = record.report
     return {
         **{column: value for column, value in record.recipe.items() if column in COLUMNS},
-        **{column: report[column] for column in _REPORTED if report},
+        **{column: report[column] for column in _REPORTED if column in report},
         "status": record.status,
         "output": record.output,
         "source": record.source,

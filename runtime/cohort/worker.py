@@ -1,17 +1,20 @@
 """The per-scan function: read, prepare, infer and write. A single machine, shards and Dask all run this one."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nibabel import Nifti1Image
 from PIL import Image
 
 from ptrt.runtime.cohort import bids
+from ptrt.runtime.cohort.aligned import aligned_job, real_channel
+from ptrt.runtime.cohort.outputs import dicom_folder, real_image
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.cohort.records import DONE, FAILED, SKIPPED, Record, Stamp, input_files, pending_record, stamp
 from ptrt.runtime.cohort.request import ModelChoice, Request, code_hash
@@ -84,12 +87,20 @@ class Worker:
         with timings.of("read"):
             # Stamped first, so that a file which changes meanwhile is redone next time.
             inputs = [stamp(path) for path in input_files(request, case)]
+        if case.channels:
+            return aligned_job(self._synthesizer, request.root, case, timings), inputs
+        with timings.of("read"):
             given, *further = (scan.read(request.root, mask) for scan, mask in zip(case.scans, case.masks, strict=True))
         others = [(None, source) for source in further]
         return self._synthesizer.prepare(given, others=others, source=request.source, timings=timings), inputs
 
     def _make(self, request: Request, case: Case, target: str, job: Job, inputs: list[Stamp]) -> Record:
         store, record = Store(request), replace(pending_record(request, case, target), inputs=inputs)
+        if case.real(target):
+            scan, doubts, report = real_channel(job, target)
+            files = {record.output: partial(_write_image, Timings(), real_image(scan, display(target)))}
+            picture = _jpeg({f"real {display(target)}": scan.voxels}, scan.affine)
+            return store.publish(_done(request, record, doubts, report), files, picture)
         if reason := self._why_skipped(job, target):
             return store.publish(replace(record, status=SKIPPED, reason=reason), {})
         store.check_free(record.output, [record.output])  # before the network's time is spent
@@ -99,11 +110,10 @@ class Worker:
             )
         with result.timings.of("thumbnail"):
             picture = thumbnail(result)
-        doubts, notes = ([request.shorten(text) for text in texts] for texts in (result.doubts, result.notes))
-        record = replace(
-            record, status=DONE, doubts=doubts, report=result.report() | {"doubts": doubts, "notes": notes}
-        )
-        return store.publish(record, _files(case, result), picture)
+        files = _files(case, result)
+        if request.dicom:
+            files[dicom_folder(record.output)] = lambda folder: result.save(folder / "synthetic")
+        return store.publish(_done(request, record, result.doubts, result.report()), files, picture)
 
     def _why_skipped(self, job: Job, target: str) -> str | None:
         """Only the image told this scan's contrast, so the plan could not know."""
@@ -114,6 +124,11 @@ class Worker:
         return None if task in self._synthesizer.bundle.network.tasks else f"{seen}, and the model has no {task} task"
 
 
+def _done(request: Request, record: Record, doubts: Sequence[str], report: dict[str, Any]) -> Record:
+    doubted, notes = ([request.shorten(text) for text in texts] for texts in (doubts, report["notes"]))
+    return replace(record, status=DONE, doubts=doubted, report=report | {"doubts": doubted, "notes": notes})
+
+
 def fail(request: Request, case: Case, reason: str) -> list[Record]:
     reason = request.shorten(reason).removeprefix(f"{case.scan.path.as_posix()}: ")
     records = (pending_record(request, case, target) for target in case.targets)
@@ -121,11 +136,16 @@ def fail(request: Request, case: Case, reason: str) -> list[Record]:
 
 
 def thumbnail(result: Synthesis) -> bytes:
-    """As JPEG, a third of the size, since one page holds a whole cohort's."""
-    scan, encoded = result.input.scan, BytesIO()
+    scan = result.input.scan
     volumes = {f"real {display(result.source)}": scan.voxels}
     volumes[f"synth. {display(result.target)}"] = np.asarray(result.image.dataobj)
-    Image.open(BytesIO(scan_picture(volumes, scan.affine, zoom=0.75))).save(encoded, "JPEG", quality=80)
+    return _jpeg(volumes, scan.affine)
+
+
+def _jpeg(volumes: dict[str, np.ndarray], affine: np.ndarray) -> bytes:
+    """A third of the size of a PNG, since one page holds a whole cohort's."""
+    encoded = BytesIO()
+    Image.open(BytesIO(scan_picture(volumes, affine, zoom=0.75))).save(encoded, "JPEG", quality=80)
     return encoded.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""A synthetic volume as a NIfTI image on its source's exact grid, and as a file."""
+"""A volume as a NIfTI image on its source's exact grid, and as a file."""
 
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,15 @@ _GEOMETRY_FIELDS = (
 
 def image_like(source: Any, voxels: np.ndarray, description: str) -> nib.Nifti1Image:
     """`description` follows the mark that says the image is synthetic."""
+    return on_grid_of(
+        source, voxels.astype(np.float32, copy=False), SYNTHETIC_MARK + f" {description}; not for diagnosis".encode()
+    )
+
+
+def on_grid_of(source: Any, voxels: np.ndarray, description: bytes) -> nib.Nifti1Image:
     kind = nib.Nifti2Image if isinstance(source.header, nib.Nifti2Header) else nib.Nifti1Image
     header = kind.header_class()
-    header.set_data_dtype(np.float32)
+    header.set_data_dtype(voxels.dtype)
     header.set_data_shape(source.shape)
     if isinstance(source.header, nib.Nifti1Header):
         for field in _GEOMETRY_FIELDS:
@@ -31,7 +37,7 @@ def image_like(source: Any, voxels: np.ndarray, description: str) -> nib.Nifti1I
         header.set_qform(source.affine, "scanner")
         header.set_sform(source.affine, "scanner")
         header.set_xyzt_units("mm")
-    header["descrip"] = SYNTHETIC_MARK + f" {description}; not for diagnosis".encode()
+    header["descrip"] = description
     return kind(voxels.reshape(source.shape, order="A"), source.affine, header)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import zlib
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -40,14 +41,17 @@ _DAMAGE: Any = (
 )
 
 
-def read_scan(source: ScanLike, name: str = "the image") -> Scan:
-    """Read a file or a DICOM series, or take a loaded image. Whatever is not one oriented 3D volume is refused."""
+def read_scan(source: ScanLike, name: str = "the image", slices: Sequence[Path] = ()) -> Scan:
+    """Read a file or a DICOM series, or take a loaded image. Whatever is not one oriented 3D volume is refused.
+
+    `slices` picks one DICOM series' files from a folder that holds several.
+    """
     if isinstance(source, SpatialImage):
         image = source
     elif is_dicom(path := as_path(source, name)):
         from ptrt.runtime.formats.dicom.reading import read_series
 
-        image, name = read_series(path).image, str(path)
+        image, name = read_series(path, slices).image, str(path)
     else:
         image, name = open_image(path), str(path)
     grid = grid_of(image, name)
@@ -73,12 +77,17 @@ def grid_of(image: SpatialImage, name: str) -> Scan:
     return Scan(name, np.broadcast_to(np.uint8(0), shape), affine, image, notes)
 
 
+def read_real_scan(path: Path, slices: Sequence[Path] = ()) -> Scan:
+    scan = read_scan(path, slices=slices)
+    if is_synthetic(scan.image):
+        raise InputError(f"{scan.name}: is synthetic; use real scans only")
+    return scan
+
+
 def read_real_scans(paths: list[Path]) -> list[Scan]:
     """One subject's contrasts, which must be real and aligned, as ground truth has to be."""
-    scans = [read_scan(path) for path in paths]
+    scans = [read_real_scan(path) for path in paths]
     for scan in scans:
-        if is_synthetic(scan.image):
-            raise InputError(f"{scan.name}: is synthetic; use real scans only")
         if not same_grid(scan, scans[0]):
             raise InputError(f"{scan.name}: not on the grid of {scans[0].name}; register the contrasts first")
     return scans
