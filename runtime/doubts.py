@@ -3,6 +3,7 @@
 from typing import Any
 
 from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
+from ptrt.runtime.imaging.alignment import WEAK_AGREEMENT
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
@@ -13,7 +14,11 @@ USUAL_ERROR = {"t1": 0.4, "t1c": 0.9, "t2": 0.9, "flair": 0.6}
 
 
 def doubts_of(job: Job, task: Task, least_certain: dict[str, Any] | None) -> list[str]:
-    doubts = [note for placed in job.scans for note in (*placed.given.scan.notes, placed.identity.doubt) if note]
+    doubts = []
+    for placed in job.scans:
+        weak = placed.agreement < WEAK_AGREEMENT and "it lines up only weakly with the other scans; check a preview"
+        which = f"the {display(placed.identity.contrast)}: " * (len(job.scans) > 1)
+        doubts += [which + doubt for doubt in (*placed.given.scan.notes, placed.identity.doubt, weak) if doubt]
     least, most = USUAL_BRAIN_ML
     if not least <= job.brain_ml <= most:
         doubts.append(f"the brain measures {job.brain_ml:.0f} mL, and {least} to {most} is usual")

@@ -16,7 +16,7 @@ from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.slices import Slices, joined
 from ptrt.runtime.synthesis import Timings
 
-NEGLIGIBLE_SHARE = 0.001
+NEGLIGIBLE_SHARE = 0.003
 
 
 class Placed(NamedTuple):
@@ -27,6 +27,8 @@ class Placed(NamedTuple):
     """Its share of the first scan's brain."""
     moved_mm: float | None
     """How far registration moved it at most, or None if it was left as it lay."""
+    agreement: float
+    """Of its edges with those of the scans before it."""
 
 
 class Pass(NamedTuple):
@@ -58,6 +60,9 @@ class Job:
             name = self.scans[self.sources.index(target)].given.scan.name
             raise InputError(f"{name}: is already {display(target)}; choose another contrast with --to")
         return Task.of(self.sources, target)
+
+    def placed_others(self) -> list[np.ndarray]:
+        return [self.grid.restore(placed.slices.centres(), 0) for placed in self.scans[1:]]
 
     def passes(self, task: Task) -> list[Pass]:
         """The bridge starts from the task's first source, so where that one ends, the others make the rest."""
@@ -96,6 +101,6 @@ def prepare_job(
                 "contrast once, and if they differ, say which is which with --from and --with CONTRAST=SCAN"
             )
         moved = None if member.transform is None else member.moved_mm
-        scans.append(Placed(source, identity, member.slices, member.coverage, moved))
+        scans.append(Placed(source, identity, member.slices, member.coverage, moved, member.fit.agreement))
     brain_ml = np.count_nonzero(exam.brain.mask) * float(exam.brain.spacing.prod()) / 1000
     return Job(tuple(scans), exam.grid, exam.brain.stripped, round(brain_ml, 1), timings)

@@ -1,7 +1,7 @@
 """The result of one synthesis, and saving it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from os import PathLike
@@ -17,7 +17,6 @@ from ptrt.runtime.core.tasks import ENHANCED, display
 from ptrt.runtime.formats.names import scan_suffix
 from ptrt.runtime.formats.nifti_writing import check_nifti_name, deviation_path, write_nifti
 from ptrt.runtime.formats.sources import Source
-from ptrt.runtime.imaging.scan import stored_like
 
 GUESSED_ENHANCEMENT = "no contrast agent was given, so where this T1c enhances, and where it does not, is a guess"
 
@@ -44,6 +43,8 @@ class Synthesis:
     """With `sd`, the error that the model expects of each voxel. With samples, their standard deviation."""
     input: Source = field(repr=False)
     others: tuple[Source, ...] = field(repr=False)
+    placed_others: Callable[[], list[np.ndarray]] = field(repr=False)
+    """Gives the others as the network saw them, on the input's voxels."""
     source: str
     """The input's contrast."""
     sources: tuple[str, ...]
@@ -121,12 +122,12 @@ class Synthesis:
         """A PNG of three slices of each source, of the result and of its deviation."""
         from ptrt.runtime.imaging.pictures import scan_picture
 
-        affine, given = self.input.scan.affine, zip(self.sources, (self.input, *self.others), strict=True)
-        volumes = {f"source {display(contrast)}": stored_like(one.scan, affine) for contrast, one in given}
+        given = zip(self.sources, (self.input.scan.voxels, *self.placed_others()), strict=True)
+        volumes = {f"source {display(contrast)}": voxels for contrast, voxels in given}
         volumes[f"synthetic {display(self.target)}"] = np.asarray(self.image.dataobj)
         if self.deviation is not None:
             volumes["standard deviation"] = np.asarray(self.deviation.dataobj)
-        return scan_picture(volumes, affine)
+        return scan_picture(volumes, self.input.scan.affine)
 
 
 def check_destination(

@@ -177,6 +177,7 @@ class Synthesizer:
             deviation=deviation,
             input=first.given,
             others=tuple(placed.given for placed in further),
+            placed_others=job.placed_others,
             source=first.identity.contrast,
             sources=job.sources,
             target=task.target,

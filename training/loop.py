@@ -115,6 +115,10 @@ def train(
             said.add(reason)
 
     say_left_out()
+    if not sampler.pool.rotates and (
+        lost := [t for t, odds in zip(sampler.tasks, sampler.subject_odds(), strict=True) if not odds.any()]
+    ):
+        raise InputError(f"{data}: no scans that line up are left for {lost[0]}; move away those that were left out")
 
     def save(validation: Validation, loss: float) -> None:
         progress = {"steps": budget.steps, "seconds": round(budget.seconds, 1), "skipped": int(optimiser.skipped)}

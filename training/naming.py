@@ -21,11 +21,11 @@ from ptrt.training import scanners
 from ptrt.training.anatomy import Planes, loosen_mask
 from ptrt.training.batches import Sampler, moments, sample_patch
 from ptrt.training.dice import Dice
-from ptrt.training.other_sequences import OTHER_SEQUENCES, Slice
+from ptrt.training.other_sequences import OTHER_SEQUENCES, Slice, echo_planar
 from ptrt.training.subjects import ANY_NETWORK, CANVAS, TISSUE_FLOOR, canvas_planes
 
 REAL_SLICES = 16
-OTHER_WEIGHT = 0.5  # some simulated images are much like a poor real scan, which must not be refused for that
+OTHER_WEIGHT = 0.4  # some simulated images are much like a poor real scan, which must not be refused for that
 SLICES_OF_EACH_OTHER = 24
 MOST_OTHER_SCANS = 200
 
@@ -49,6 +49,8 @@ class NamingLessons:
         labels = sampler.recipe.architecture.labels
         self._none = len(labels)
         self._channels = torch.tensor([CONTRASTS.index(label) for label in labels], device=sampler.device)
+        # FLAIR is the one that other sequences resemble most.
+        self._label_odds = torch.tensor([1.0 + (label == "flair") for label in labels], device=sampler.device)
         self._plain = torch.tensor([CONTRASTS.index(name) for name in UNENHANCED], device=sampler.device)
 
     def loss(self, classifier: nn.Module) -> Callable[[], Tensor]:
@@ -74,7 +76,7 @@ class NamingLessons:
 
     def _real(self, dice: Dice) -> tuple[Tensor, Tensor]:
         present = self._pool.present[:, self._channels].T.float()
-        labels = dice.choose(present.amax(1))[:, 0]
+        labels = dice.choose(present.amax(1) * self._label_odds)[:, 0]
         planes, grid = self._patches(present[labels], dice)
         channel = self._channels[labels].view(-1, 1, 1, 1)
         image = planes.gather(1, channel.expand(-1, 1, *CANVAS))
@@ -84,6 +86,8 @@ class NamingLessons:
             Planes(every, torch.arange(len(CONTRASTS), device=dice.device), 0 * self._plain[:1].expand(4)), 1, dice
         )
         image = every.gather(1, channel.expand(-1, 1, *every.shape[2:]))
+        coarse = echo_planar(torch.where(image > 0, image, 0.7), 0.02, dice).clamp(min=TISSUE_FLOOR) * (image > 0)
+        image = image.lerp(coarse, dice.chance(0.3))  # or coarse voxels alone would mean another sequence
         return scanners.smooth_like_a_template(scanners.degrade(image, dice, 0.7), dice), labels
 
     def _simulated(self, dice: Dice) -> list[Tensor]:

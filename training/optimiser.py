@@ -112,7 +112,8 @@ class Optimiser:
         """
 
         def differentiate(compute_loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16(self.device)):
+            # In PyTorch 2.9, a weight cached under no_grad gets no gradient later in the step.
+            with torch.autocast(self.device.type, torch.bfloat16, uses_bfloat16(self.device), cache_enabled=False):
                 loss = compute_loss()
             gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
             return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])

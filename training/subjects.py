@@ -1,6 +1,7 @@
 """Choosing subjects, and turning each into a block of aligned slices of one fixed size."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ptrt.runtime.core.tasks import CONTRASTS, Task
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.imaging.geometry import axial_view
 from ptrt.runtime.imaging.grid import Grid
+from ptrt.runtime.imaging.slices import between_slices
 from ptrt.training.regions import find_regions
 
 CANVAS = (208, 176)
@@ -126,14 +128,10 @@ def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
 
 
 def _slices_at(volume: np.ndarray, positions: np.ndarray, slice_mm: float) -> np.ndarray:
-    """The nearest slices, or where slices are thick a blend of two, as the runtime makes a slice's neighbours."""
-    at = np.floor(positions + 0.5).astype(int)
-    nearest = volume[at.clip(0, len(volume) - 1)] * ((at >= 0) & (at < len(volume)))[:, None, None]
-    if slice_mm <= 1.25 * SLICE_MM:
-        return nearest
-    below, above = (volume[ends(positions).astype(int).clip(0, len(volume) - 1)] for ends in (np.floor, np.ceil))
-    blend = below + (above - below) * (positions % 1).astype(np.float32)[:, None, None]
-    return np.where((below > 0) & (above > 0) & (nearest > 0), blend, nearest)
+    """The nearest slices, or where slices are thick a blend of two. Past the ends they are empty."""
+    padded, thick = np.pad(volume, [(1, 1), (0, 0), (0, 0)]), slice_mm > 1.25 * SLICE_MM
+    at = ((positions if thick else np.floor(positions + 0.5)) + 1).clip(0, len(padded) - 1)
+    return np.stack([between_slices(padded[int(z)], padded[math.ceil(z)], z % 1) for z in at])
 
 
 def canvas_planes(grid: Grid, values: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from ptrt.runtime.imaging.slices import Slices, widest_slices
 VOTING_SLICES = 7
 SURE = 0.7
 IMPLAUSIBLE = 0.1
-OUT_OF_THE_QUESTION = 0.02
+OUT_OF_THE_QUESTION = 0.01
 
 
 class Identity(NamedTuple):
@@ -45,6 +45,9 @@ def identify(
         return sum(share for label, share in probabilities.items() if without_agent(label) == without_agent(contrast))
 
     seen = max(probabilities, key=lambda label: (of_sequence(label), probabilities[label]))
+    leans_enhanced = seen == ENHANCED
+    if leans_enhanced and probabilities.get("t1", 0) > IMPLAUSIBLE:  # most scans that say nothing are plain
+        seen = "t1"
     sure, ask = of_sequence(seen) >= SURE, f"say which it is with {option}t1, t1c, t2 or flair"
     if given is None and named is None and not sure:
         raise InputError(f"{scan}: neither its name nor the image shows its contrast for certain; {ask}")
@@ -58,6 +61,7 @@ def identify(
         doubt = f"the image does not look like {display(contrast)}" + (f", but like {display(seen)}" if sure else "")
     elif probability < SURE:
         doubt = f"the classifier is only {probability:.0%} sure that it is {display(contrast)}"
-    elif probabilities.get(contrast, 1) < IMPLAUSIBLE:
-        doubt = f"the {display(contrast)} looks like {display(seen)}; check whether a contrast agent was given"
+    elif probabilities.get(contrast, 1) < IMPLAUSIBLE or (contrast == "t1" and leans_enhanced and not (given or named)):
+        other = display(ENHANCED if contrast == "t1" else "t1")
+        doubt = f"this {display(contrast)} looks like {other}; check whether a contrast agent was given"
     return Identity(contrast, "given" if given else "name" if named else "image", probability, doubt)

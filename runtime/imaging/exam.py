@@ -1,22 +1,24 @@
 """One person's contrasts, brought onto the voxels of the first. Synthesis, training and calibration all go this way."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
-from ptrt.runtime.imaging.alignment import CLEAR_AGREEMENT, LEAST_AGREEMENT, edge_agreement
+from ptrt.runtime.imaging.alignment import CLEAR_AGREEMENT, LEAST_AGREEMENT, Alignment, alignment
 from ptrt.runtime.imaging.brain import MIN_FURTHER_COVERAGE, Brain, brain_within, find_brain
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.scan import Scan, same_grid
-from ptrt.runtime.imaging.slices import Slices
+from ptrt.runtime.imaging.slices import Slices, widest_slices
 
 if TYPE_CHECKING:
     from ptrt.runtime.imaging.registration import Volume
 
-WORTH_RESAMPLING = 1.25  # the gain in agreement
+WORTH_RESAMPLING = 1.1  # the gain in agreement
+RIM_MM = 3
 
 
 class Mismatch(InputError):
@@ -31,6 +33,8 @@ class Member(NamedTuple):
     transform: np.ndarray | None = None
     """From a place in the first scan to the same anatomy in this one, in RAS millimetres. None if it was not moved."""
     moved_mm: float = 0.0
+    fit: Alignment = Alignment(1.0, True)
+    """With the earlier scan that it fits best, as some pairs of contrasts share few edges."""
 
 
 class Exam:
@@ -39,61 +43,72 @@ class Exam:
         self.brain = find_brain(first, mask, threads)
         self.grid = Grid(first, self.brain, network, threads=threads)
         self.members = [Member(self.brain, self.grid.slices(self.brain))]
+        self._names = [first.name]
+        self._fixed: Volume | None = None
 
     def add(self, scan: Scan, mask: Scan | None = None) -> Member:
         """Register the scan, unless it lies right already. One that cannot be made to fit is refused.
 
         `mask` is its own brain mask, which only registration needs.
         """
-        member, agreement = None, -1.0
-        if same_grid(scan, self._first):
-            member = self._member(brain_within(scan, self.brain))
-            agreement = self._agreement(member)
-        if agreement < CLEAR_AGREEMENT:
-            from ptrt.runtime.imaging.registration import Volume  # SimpleITK takes a while to load
-
-            moving, needed = Volume(scan, find_brain(scan, mask, self._threads)), WORTH_RESAMPLING * agreement
-            for widely in (False, True):
-                moved = self._registered(moving, widely)
-                if (after := self._agreement(moved)) > max(needed, agreement) or agreement < min(
-                    after, LEAST_AGREEMENT
-                ):
-                    member, agreement = moved, after
-                if agreement >= CLEAR_AGREEMENT or (
-                    member and member.transform is None and agreement >= LEAST_AGREEMENT
-                ):
+        best = self._member(scan.name, brain_within(scan, self.brain)) if same_grid(scan, self._first) else None
+        if best is None or not best.fit.is_clear:
+            for moved in self._registrations(scan, mask):
+                gain = WORTH_RESAMPLING if best and best.transform is None else 1
+                if best is None or moved.fit.agreement > gain * max(best.fit.agreement, 0):
+                    best = moved
+                confirmed = best.transform is None and best.fit.agreement >= LEAST_AGREEMENT and moved.moved_mm < 3
+                if confirmed or best.fit.agreement >= CLEAR_AGREEMENT:
                     break
-        if member is None or agreement < LEAST_AGREEMENT:
+        if best is None or best.fit.agreement < LEAST_AGREEMENT:
             raise Mismatch(
                 f"{scan.name}: its anatomy does not line up with that of {self._first.name}, even when registered; "
-                "check that both are of one person"
+                f"check that both are of one person, and that it covers {MIN_FURTHER_COVERAGE:.0%} of that brain"
             )
-        self.members.append(member)
-        return member
-
-    def _member(self, brain: Brain) -> Member:
-        coverage = np.count_nonzero(brain.mask) / np.count_nonzero(self.brain.mask)
-        return Member(brain, self.grid.slices(brain), coverage)
-
-    def _agreement(self, new: Member) -> float:
-        """The best with any earlier scan, as some pairs of contrasts share few edges."""
-        best = -1.0
-        for member in self.members:
-            if (best := max(best, edge_agreement(member.slices, new.slices))) >= CLEAR_AGREEMENT:
-                break
+        self.members.append(best)
+        self._names.append(scan.name)
         return best
 
-    @cached_property
-    def _fixed(self) -> "Volume":
-        from ptrt.runtime.imaging.registration import Volume
+    def _member(self, name: str, brain: Brain) -> Member:
+        brain = _with_rim(brain, self.brain.mask)
+        slices, fits = self.grid.slices(brain), []
+        for other, other_name in zip(self.members, self._names, strict=True):
+            middle = widest_slices(slices.mask, 3)
+            if np.allclose(slices.centres(middle), other.slices.centres(middle), atol=1e-3):
+                raise InputError(f"{name}: is the same image as {other_name}; give each scan once")
+        for other in self.members:
+            fits.append(alignment(other.slices, slices, self.grid.slice_mm))
+            if fits[-1].is_clear:
+                break
+        coverage = np.count_nonzero(brain.mask) / np.count_nonzero(self.brain.mask)
+        return Member(brain, slices, coverage, fit=fits[-1] if fits[-1].is_clear else max(fits))
 
-        return Volume(self._first, self.brain)
+    def _registrations(self, scan: Scan, mask: Scan | None) -> Iterator[Member]:
+        """A quick one, and then a wide search."""
+        from ptrt.runtime.imaging import registration  # SimpleITK takes a while to load
 
-    def _registered(self, moving: "Volume", widely: bool) -> Member:
-        from ptrt.runtime.imaging import registration
+        self._fixed = fixed = self._fixed or registration.Volume(self._first, self.brain)
+        moving = registration.Volume(scan, find_brain(scan, mask, self._threads))
+        for widely in (False, True):
+            if (transform := registration.find_transform(fixed, moving, self._threads, widely=widely)) is not None:
+                brain = registration.resampled(moving, transform, fixed, self._threads)
+                if np.count_nonzero(brain.mask) >= MIN_FURTHER_COVERAGE * np.count_nonzero(self.brain.mask):
+                    moved_mm = registration.moved_by(transform, fixed)
+                    yield self._member(scan.name, brain)._replace(transform=transform, moved_mm=moved_mm)
 
-        transform = registration.find_transform(self._fixed, moving, self._threads, widely=widely)
-        brain = registration.resampled(moving, transform, self._fixed, self._threads)
-        if (share := np.count_nonzero(brain.mask) / np.count_nonzero(self.brain.mask)) < MIN_FURTHER_COVERAGE:
-            raise InputError(f"{moving.name}: covers only {share:.0%} of the first scan's brain; leave it out")
-        return self._member(brain)._replace(transform=transform, moved_mm=registration.moved_by(transform, self._fixed))
+
+def _with_rim(brain: Brain, wanted: np.ndarray) -> Brain:
+    """Two masks of one brain differ by a thin rim. Within each slice, the nearest tissue is continued into it."""
+    if brain.mask is wanted:
+        return brain
+    values, mask, missing = brain.values(), brain.mask.copy(), np.argwhere(wanted & ~brain.mask)
+    missing = missing[brain.mask.any(axis=(1, 2))[missing[:, 0]]]
+    steps = np.array([[0, 0, 1], [0, 0, -1], [0, 1, 0], [0, -1, 0]])
+    for _ in range(max(1, round(RIM_MM / brain.spacing[1:].max()))):
+        around = tuple(np.moveaxis((missing[:, None] + steps).clip(0, np.subtract(mask.shape, 1)), -1, 0))
+        known = mask[around]
+        reached = known.any(axis=1)
+        at = tuple(missing[reached].T)
+        values[at], mask[at] = (values[around] * known)[reached].sum(axis=1) / known[reached].sum(axis=1), True
+        missing = missing[~reached]
+    return replace(brain, voxels=values, mask=mask)

@@ -8,7 +8,6 @@ import numpy as np
 import SimpleITK as itk
 from nibabel.affines import apply_affine, from_matvec
 
-from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging.brain import Brain
 from ptrt.runtime.imaging.geometry import axial_view, box_affine
 from ptrt.runtime.imaging.intensity import brain_levels
@@ -32,10 +31,11 @@ COARSE, MIDDLE, FINE = (
     Level(3, 7000, 2.5, 0.1, True),
     Level(1.5, 20_000, 0.4, 0.03, True),
 )
+SCOUT = MIDDLE._replace(samples=2500, first_step_mm=4, last_step_mm=0.5)
 
 
 class Volume:
-    """A brain in the world, zero outside it and above zero inside."""
+    """A brain in the world, at each level's resolution."""
 
     def __init__(self, scan: Scan, brain: Brain) -> None:
         self.name, self.brain = scan.name, brain
@@ -47,8 +47,11 @@ class Volume:
         ]
         scores = (brain.values() - brain.levels.mean) / np.float32(brain.levels.deviation)
         affine = self.box_affine @ from_matvec(np.eye(3), [-before for before, _ in reversed(margins)])
-        image = _image(np.pad((scores.clip(-3, 3) + 4) * brain.mask, margins), affine)
-        self.levels = {level.voxel_mm: _coarsened(image, level.voxel_mm) for level in (COARSE, MIDDLE, FINE)}
+        values, mask = (
+            _image(np.pad(volume, margins), affine)
+            for volume in (scores.clip(-3, 3) * brain.mask, brain.mask.view("u1"))
+        )
+        self.levels = {level.voxel_mm: _coarsened(values, mask, level) for level in (COARSE, MIDDLE, FINE)}
 
     def points(self) -> np.ndarray:
         """Some places in the brain, in millimetres."""
@@ -56,40 +59,44 @@ class Volume:
         return apply_affine(self.box_affine, step * np.argwhere(self.brain.mask[::step, ::step, ::step])[:, ::-1])
 
 
-def find_transform(fixed: Volume, moving: Volume, threads: int = 1, *, widely: bool = False) -> np.ndarray:
+def find_transform(fixed: Volume, moving: Volume, threads: int = 1, *, widely: bool = False) -> np.ndarray | None:
     """The 4 x 4 matrix that takes a place in the fixed scan to the same anatomy in the moving one. It repeats.
 
     `widely` takes longer: it ignores the outlines, which may mislead, and starts from several turns.
+    None means that they share too little of the brain.
     """
     centre = fixed.points().mean(axis=0)
     # Headers are right if the patient lay still, and the centres if both scans cover the brain.
-    shifts = np.zeros(3), moving.points().mean(axis=0) - centre
-    turns = TRIAL_TURN * np.concatenate([np.eye(3), -np.eye(3)]) if widely else np.zeros((1, 3))
-    starts = [itk.Euler3DTransform(centre, *turn, shift) for turn in turns for shift in shifts]
-    first = MIDDLE._replace(samples=2500, first_step_mm=4, last_step_mm=0.5) if widely else COARSE
+    as_it_lies, centred, unturned = np.zeros(3), moving.points().mean(axis=0) - centre, np.zeros(3)
+    trials = [
+        (unturned, as_it_lies, [MIDDLE]),
+        *((unturned, shift, [COARSE, MIDDLE]) for shift in (as_it_lies, centred)),
+    ]
+    if widely:
+        turns = TRIAL_TURN * np.concatenate([np.eye(3), -np.eye(3)])
+        trials = [(turn, shift, [SCOUT]) for turn in turns for shift in (as_it_lies, centred)]
+    starts = [itk.Euler3DTransform(centre, *turn, shift) for turn, shift, _ in trials]
     with ThreadPoolExecutor(threads) as pool:
-        costs = list(
-            pool.map(lambda start: _refine(fixed, moving, start, *([first] if widely else [first, MIDDLE])), starts)
-        )
+        costs = list(pool.map(lambda start, trial: _refine(fixed, moving, start, *trial[2]), starts, trials))
     transform = starts[int(np.argmin(costs))]
     if not np.isfinite(_refine(fixed, moving, transform, *[MIDDLE] * widely, FINE)):
-        raise InputError(f"{moving.name}: shares too little of the brain with {fixed.name} to register; leave it out")
+        return None
     turn = np.reshape(transform.GetMatrix(), (3, 3))
     return from_matvec(turn, np.array(transform.GetTranslation()) + centre - turn @ centre)
 
 
 def _refine(fixed: Volume, moving: Volume, transform: Any, *levels: Level) -> float:
-    """Improve the transform in place, and return the mutual information, negated."""
+    """Improve the transform in place, and return the mutual information, negated and weighed by the overlap."""
     for level in levels:
-        still, moved = fixed.levels[level.voxel_mm], moving.levels[level.voxel_mm]
+        (still, still_mask), (moved, moved_mask) = fixed.levels[level.voxel_mm], moving.levels[level.voxel_mm]
         method, share = itk.ImageRegistrationMethod(), 1.0
         method.SetNumberOfThreads(1)  # sums in another order would give another answer
         method.SetNumberOfWorkUnits(1)
         method.SetMetricAsMattesMutualInformation(32)
         if level.tissue_only:
-            method.SetMetricFixedMask(still > 1)
-            method.SetMetricMovingMask(moved > 1)
-            share = float(np.mean(itk.GetArrayViewFromImage(still) > 1))
+            method.SetMetricFixedMask(still_mask)
+            method.SetMetricMovingMask(moved_mask)
+            share = float(np.mean(itk.GetArrayViewFromImage(still_mask)))
         method.SetMetricSamplingStrategy(method.RANDOM)
         method.SetMetricSamplingPercentage(min(1.0, level.samples / max(1, share * still.GetNumberOfPixels())), seed=1)
         method.MetricUseFixedImageGradientFilterOff()
@@ -102,7 +109,9 @@ def _refine(fixed: Volume, moving: Volume, transform: Any, *levels: Level) -> fl
             method.Execute(still, moved)
         except RuntimeError:  # no sample lies in both
             return np.inf
-    return float(method.GetMetricValue())
+    # A sliver of overlap can match well by chance.
+    wanted = min(level.samples, share * still.GetNumberOfPixels())
+    return float(method.GetMetricValue() * (method.GetMetricNumberOfValidPoints() / wanted) ** 2)
 
 
 def moved_by(transform: np.ndarray, fixed: Volume) -> float:
@@ -137,11 +146,13 @@ def resampled(moving: Volume, transform: np.ndarray, fixed: Volume, threads: int
     )
 
 
-def _coarsened(image: Any, voxel_mm: float) -> Any:
-    sides = zip(image.GetSpacing(), image.GetSize(), strict=True)
-    return itk.BinShrink(
-        image, [int(np.clip(round(voxel_mm / mm - 0.01), 1, max(1, count // 4))) for mm, count in sides]
-    )
+def _coarsened(values: Any, mask: Any, level: Level) -> tuple[Any, Any]:
+    """The image and the mask of its voxels that lie wholly in tissue."""
+    sides = zip(values.GetSpacing(), values.GetSize(), strict=True)
+    factors = [int(np.clip(round(level.voxel_mm / mm - 0.01), 1, max(1, count // 4))) for mm, count in sides]
+    share = itk.BinShrink(itk.Cast(mask, itk.sitkFloat32), factors)
+    # Without a step at the outline, nothing pulls a scan towards its own mask's edge.
+    return itk.BinShrink(values, factors) + share * (0 if level.tissue_only else 4), share > 0.9
 
 
 def _image(voxels: np.ndarray, affine: np.ndarray) -> Any:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from nibabel.orientations import apply_orientation, io_orientation, ornt_transform
 
 from ptrt.runtime.imaging.geometry import axial_spacing, axial_view
 
@@ -26,11 +25,6 @@ def same_grid(a: Scan, b: Scan) -> bool:
     """Whether their voxels coincide in the world, in whatever axis order each is stored."""
     same_shape = axial_view(a.voxels, a.affine).shape == axial_view(b.voxels, b.affine).shape
     return same_shape and np.allclose(_corners(a), _corners(b), atol=0.1 * axial_spacing(a.affine).min())
-
-
-def stored_like(scan: Scan, affine: np.ndarray) -> np.ndarray:
-    """A view of the scan's voxels in the axis order of another scan on its grid."""
-    return apply_orientation(scan.voxels, ornt_transform(io_orientation(scan.affine), io_orientation(affine)))
 
 
 def _corners(scan: Scan) -> np.ndarray:

@@ -123,8 +123,14 @@ def drawn_with_context(
     planes = np.empty((len(at), *volume.shape[1:]), np.float32)
     for plane, position in zip(planes, at.tolist(), strict=True):
         below, share = int(position), position % 1
-        plane[:] = volume[below] * (1 - share) + volume[min(below + 1, last)] * share
+        plane[:] = between_slices(volume[below], volume[min(below + 1, last)], share)
     return Slices(planes[None], planes != 0, mask, context, context, 1)
+
+
+def between_slices(below: np.ndarray, above: np.ndarray, share: float) -> np.ndarray:
+    """A blend where both have tissue, and elsewhere the nearer one, so that tissue never fades to black."""
+    blend = below + (above - below) * np.float32(share)
+    return np.where((below != 0) & (above != 0), blend, below if share < 0.5 else above)
 
 
 def plan_windows(slices: Slices, batch: int, stride: int | None, multiple: int = 1) -> list[Window]:

@@ -1,6 +1,7 @@
 """Further contrasts of one subject: what they add, and which are refused."""
 
 import json
+from io import BytesIO
 from itertools import permutations
 
 import nibabel as nib
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from phantoms import AXIS_ORDERS, phantom, tissue_map
+from PIL import Image
 from scipy import ndimage
 
 from ptrt.runtime import InputError, OutputError
@@ -102,7 +104,8 @@ def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from):
 @pytest.mark.parametrize(
     ("others", "cause"),
     [
-        ({"t1": SCANS["t1"]}, "give each contrast once"),
+        ({"t1": SCANS["t1c"]}, "give each contrast once"),
+        ({"t1c": SCANS["t1"]}, "is the same image"),
         ({"t2": SCANS["t2"]}, "is already T2"),
         ({"ct": SCANS["t2"]}, "no contrast 'ct'"),
         ({"flair": changed("flair", lambda voxels: voxels * (np.arange(14) == 7))}, "covers only"),
@@ -149,6 +152,12 @@ def test_the_command_takes_further_scans_by_name_or_by_word(ptrt, tmp_path, t2_f
     assert np.array_equal(nib.load(tmp_path / "t2.nii.gz").dataobj, by_api.dataobj)
     assert nib.load(tmp_path / "t2_sd.nii.gz").shape == BRAIN.shape
     assert "pass --to flair" in ptrt("synth", "t1.nii.gz", "flair.nii.gz", status=2, cwd=tmp_path).stderr
+
+
+def test_a_preview_shows_a_source_of_another_grid_as_it_was_placed(t2_from):
+    results = [t2_from("t1", flair=flair) for flair in (SCANS["flair"], SCANS["flair"].slicer[4:, 3:])]
+    pictures = [np.asarray(Image.open(BytesIO(result.preview())), float) for result in results]
+    assert np.abs(pictures[0] - pictures[1]).mean() < 2
 
 
 def test_no_output_replaces_a_further_source(t2_from, tmp_path):

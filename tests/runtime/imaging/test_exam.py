@@ -13,6 +13,8 @@ from ptrt.runtime import InputError
 from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.imaging.alignment import alignment
+from ptrt.runtime.imaging.brain import brain_within
 from ptrt.runtime.imaging.exam import Exam
 
 pytestmark = pytest.mark.plain_install
@@ -43,7 +45,7 @@ def test_a_moved_scan_on_another_grid_is_put_back_within_a_millimetre(seed, orde
     member = exam_of(T1).add(read_scan(scan))
     errors = apply_affine(member.transform, CORTEX) - apply_affine(motion(seed), CORTEX)
     assert np.linalg.norm(errors, axis=1).max() < 1
-    assert member.coverage == pytest.approx(0.77 if slab else 1, abs=0.04)
+    assert member.coverage == pytest.approx(0.78 if slab else 1, abs=0.05)
 
 
 def test_an_aligned_scan_keeps_its_very_voxels():
@@ -52,11 +54,21 @@ def test_an_aligned_scan_keeps_its_very_voxels():
     assert np.array_equal(member.brain.voxels, np.asarray(FLAIR.dataobj).T[exam.brain.box])
 
 
-def test_a_scan_that_shares_the_grid_but_not_the_place_is_registered_and_that_repeats():
-    shifted = read_scan(nib.Nifti1Image(np.roll(FLAIR.dataobj, 3, axis=0), FLAIR.affine))
+@pytest.mark.parametrize(("axis", "expected"), [(0, [3, 0, 0]), (2, [0, 0, 4])])
+def test_a_scan_that_shares_the_grid_but_not_the_place_is_registered_and_that_repeats(axis, expected):
+    shifted = read_scan(nib.Nifti1Image(np.roll(FLAIR.dataobj, 2, axis), FLAIR.affine))
     first, second = (Exam(read_scan(T1), Bundle().network, threads=threads).add(shifted) for threads in (1, 2))
-    assert first.transform[:3, 3] == pytest.approx([4.5, 0, 0], abs=0.3)
+    assert first.transform[:3, 3] == pytest.approx(expected, abs=0.3)
     assert np.array_equal(first.slices.planes, second.slices.planes)
+
+
+@pytest.mark.parametrize("contrast", ["t2", "flair"])
+def test_registration_never_leaves_real_scans_worse_aligned_than_it_found_them(contrast, real_data):
+    for name in ("BraTS2021_00000", "BraTS2021_00011"):
+        t1, other = (nib.load(real_data / f"val/{name}/{name}_{kind}.nii.gz") for kind in ("t1", contrast))
+        exam = exam_of(t1)
+        before = alignment(exam.members[0].slices, exam.grid.slices(brain_within(read_scan(other), exam.brain)), 1)
+        assert exam.add(read_scan(moved(other, motion(2)))).fit.agreement > 0.9 * before.agreement
 
 
 def test_another_person_is_refused_on_one_grid_and_on_two(real_data):
@@ -70,7 +82,9 @@ def test_another_person_is_refused_on_one_grid_and_on_two(real_data):
 def test_motion_costs_a_real_scan_under_0_4_db(synthesizer, real_data):
     from scipy import ndimage
 
-    t1, t2, flair = (nib.load(real_data / f"val/BraTS2021_00000/BraTS2021_00000_{k}.nii.gz") for k in ("t1", "t2", "flair"))
+    t1, t2, flair = (
+        nib.load(real_data / f"val/BraTS2021_00000/BraTS2021_00000_{k}.nii.gz") for k in ("t1", "t2", "flair")
+    )
     centre = from_matvec(np.eye(3), apply_affine(t1.affine, [120, 125, 75]))
     grid = centre @ from_matvec(np.diag([0.9, 0.9, 1.2]), [-105, -120, -100])
     to_voxels = np.linalg.inv(centre @ motion(1) @ np.linalg.inv(centre) @ flair.affine) @ grid
