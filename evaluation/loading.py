@@ -8,7 +8,6 @@ from nibabel import orientations
 
 from ptrt.evaluation.labels import tissues
 from ptrt.evaluation.pairing import Pair
-from ptrt.evaluation.truth import Truth
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.scan import Scan, same_grid
@@ -35,19 +34,6 @@ def in_ras(scan: Scan, like: Scan | None = None) -> Scan:
 
 def read_volume(path: Path, like: Scan | None = None) -> Scan:
     return in_ras(read_scan(path), like)
-
-
-def read_truth(pair: Pair) -> tuple[Truth, list[str]]:
-    """The real scan with its labels, and notes. Unusable labels cost only the scores that need them."""
-    real, labels, notes = read_volume(pair.real.path), None, []
-    if len(pair.companions) > 1:
-        notes.append(f"no tumour scores: subject {pair.subject} has {len(pair.companions)} real label maps; keep one")
-    elif pair.companions:
-        try:
-            labels = read_volume(pair.companions[0].path, like=real).voxels
-        except InputError as error:
-            notes.append(f"no tumour scores: {error}")
-    return Truth(real, labels), notes
 
 
 def read_labels(pair: Pair, numbering: Numbering) -> tuple[np.ndarray, np.ndarray, Scan]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ptrt.runtime.catalogue import listing
@@ -36,6 +36,8 @@ class Entry:
     kind: str | None
     synthetic: bool
     """Its header or name says so."""
+    slices: tuple[Path, ...] = field(default=(), repr=False, compare=False)
+    """A DICOM series' files."""
 
     def same_subject(self, other: "Entry") -> bool:
         """`a/visit1` is `site/a/visit1`, but not `b/visit1`."""
@@ -77,7 +79,7 @@ def describe_real(catalogue: Catalogue, label: str, contrast: str | None) -> Ite
     def described(scan: listing.Entry) -> Entry:
         entry = describe(root / scan.path, root, label, contrast)
         kind = LABELS if scan in labels else None if scan.declared.other else scan.contrast or entry.kind
-        return replace(entry, kind=kind, synthetic=entry.synthetic or scan.declared.synthetic)
+        return replace(entry, kind=kind, synthetic=entry.synthetic or scan.declared.synthetic, slices=scan.slices)
 
     for session in catalogue.sessions:
         subject = describe(root / session.folder / f"{session.name}_t1.nii", root, label, None).subject

@@ -33,6 +33,8 @@ class Pair:
     real: Entry
     companions: tuple[Entry, ...]
     """For a scan, the real label maps of its subject; for a label map, the real scans."""
+    siblings: tuple[Entry, ...] = ()
+    """The real scans of its subject's other contrasts."""
 
     @property
     def subject(self) -> str:
@@ -40,7 +42,7 @@ class Pair:
 
     def remark(self, reason: str) -> Remark:
         """With the paths in `reason` cut down to what a report may show."""
-        for entry in self.synthetic, self.real, *self.companions:
+        for entry in self.synthetic, self.real, *self.companions, *self.siblings:
             reason = reason.replace(str(entry.path), entry.shown)
         return Remark(self.method, self.synthetic.shown, reason.removeprefix(f"{self.synthetic.shown}: "))
 
@@ -166,7 +168,9 @@ def _pair_method(method: str, entries: list[Entry], reals: dict[str, list[Entry]
         else:
             others = (real for real in own if (real.kind == LABELS) != (entry.kind == LABELS))
             companions = tuple(real for real in others if real.subject == matches[0].subject)
-            claims[matches[0]].append(Pair(method, entry.kind, entry, matches[0], companions))
+            scans = (real for real in own if real.kind not in (LABELS, entry.kind))
+            siblings = tuple(real for real in scans if real.subject == matches[0].subject)
+            claims[matches[0]].append(Pair(method, entry.kind, entry, matches[0], companions, siblings))
     for real, pairs in claims.items():
         if len(pairs) == 1:
             pairing.pairs += pairs

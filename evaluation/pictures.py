@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptrt.evaluation.loading import Numbering, read_labels, read_truth, read_volume
+from ptrt.evaluation.loading import Numbering, read_labels, read_volume
+from ptrt.evaluation.reference import Reference
 from ptrt.evaluation.study import Case, Study, in_threads
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.names import LABELS
@@ -66,15 +67,16 @@ def _strip(cases: list[Case], numbering: Numbering) -> Strip:
 def _scan_strip(cases: list[Case]) -> Strip:
     """The slice with the most tumour, or without one the most brain, all in the real scan's window."""
     panels: list[Panel] = []
-    truth, _ = read_truth(cases[0].pair)
-    volume = truth.real
+    reference, drawn = Reference(cases[0].pair), None
     for case in cases:
-        comparison = truth.compare(read_volume(case.pair.synthetic.path, like=volume).voxels)
+        truth, voxels, _ = reference.meet(case.pair.synthetic.path)
+        comparison, volume = truth.compare(voxels), truth.real
         has_tumour = comparison.tumour.any()
         z = comparison.tumour_slice if has_tumour else int(comparison.brain.sum(axis=(1, 2)).argmax())
         box = bounding_box(comparison.brain.max(axis=0), MARGIN)
         synthetic, real = (image[box] for image in comparison.scaled(z, comparison.white))
-        if not panels:
+        if truth is not drawn:  # methods may answer on different grids
+            drawn = truth
             panels.append(Panel("Real", {}, _uri(real, volume)))
         error = np.clip((synthetic - real) / FULL_ERROR, -1, 1)[..., None]
         shown = _picked(case, "brain_ssim", *(["tumour_ssim"] if has_tumour else []))

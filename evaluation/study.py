@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from ptrt.evaluation import statistics
 from ptrt.evaluation.labels import NECROSIS, NUMBERINGS, OEDEMA, label_scores
-from ptrt.evaluation.loading import Numbering, read_labels, read_truth, read_volume
+from ptrt.evaluation.loading import Numbering, read_labels
 from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.pairing import Pair, Remark, pair_folders
-from ptrt.evaluation.truth import Truth
+from ptrt.evaluation.reference import Reference
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import ALIASES, CONTRASTS
 from ptrt.runtime.core.threads import granted_threads
@@ -113,11 +113,11 @@ def in_threads(
 
 def _score_group(pairs: list[Pair], numbering: Numbering) -> dict[Pair, Case | Remark]:
     """Every method's answer to one real file."""
-    truth = cache(partial(read_truth, pairs[0]))
+    reference = Reference(pairs[0])
 
     def score(pair: Pair) -> Case | Remark:
         try:
-            return _score_labels(pair, numbering) if pair.contrast == LABELS else _score_scans(pair, *truth())
+            return _score_labels(pair, numbering) if pair.contrast == LABELS else _score_scans(pair, reference)
         except InputError as error:
             return pair.remark(str(error))
         except MemoryError:
@@ -126,9 +126,9 @@ def _score_group(pairs: list[Pair], numbering: Numbering) -> dict[Pair, Case | R
     return {pair: score(pair) for pair in pairs}
 
 
-def _score_scans(pair: Pair, truth: Truth, truth_notes: list[str]) -> Case:
-    synthetic = read_volume(pair.synthetic.path, like=truth.real).voxels
-    comparison, notes = truth.compare(synthetic), list(truth_notes)
+def _score_scans(pair: Pair, reference: Reference) -> Case:
+    truth, synthetic, notes = reference.meet(pair.synthetic.path)
+    comparison = truth.compare(synthetic)
     if comparison.gain < 0 or -comparison.synthetic.min() > 0.05 * comparison.synthetic.max():
         notes.append("has large negative values, and only a gain is fitted; if its background is not 0, shift it")
     if is_copy := bool(np.array_equal(comparison.synthetic, comparison.real)):

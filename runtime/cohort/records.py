@@ -55,7 +55,7 @@ class Record:
 
 
 def pending_record(request: Request, case: Case, target: str) -> Record:
-    recipe = {
+    recipe: dict[str, Any] = {
         "from": "+".join(scan.contrast or request.source or "" for scan in case.scans) or None,
         "agent": case.scan.declared.enhanced,
         "to": target,

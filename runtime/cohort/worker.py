@@ -98,9 +98,9 @@ class Worker:
         store, record = Store(request), replace(pending_record(request, case, target), inputs=inputs)
         if case.real(target):
             scan, doubts, report = real_channel(job, target)
-            files = {record.output: partial(_write_image, Timings(), real_image(scan, display(target)))}
+            write = partial(_write_image, Timings(), real_image(scan, display(target)))
             picture = _jpeg({f"real {display(target)}": scan.voxels}, scan.affine)
-            return store.publish(_done(request, record, doubts, report), files, picture)
+            return store.publish(_done(request, record, doubts, report), {record.output: write}, picture)
         if reason := self._why_skipped(job, target):
             return store.publish(replace(record, status=SKIPPED, reason=reason), {})
         store.check_free(record.output, [record.output])  # before the network's time is spent

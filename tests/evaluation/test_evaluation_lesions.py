@@ -14,7 +14,6 @@ from scipy import ndimage
 from ptrt.evaluation.filters import dilated, eroded
 from ptrt.evaluation.lesions import bright_ml, lesion_scores
 from ptrt.evaluation.loading import read_volume
-from ptrt.evaluation.study import evaluate_folders
 from ptrt.evaluation.truth import Truth
 from ptrt.runtime.core.errors import InputError
 
@@ -133,12 +132,12 @@ def depth_outside():
         (lambda depth: np.random.default_rng(0).rayleigh(30, depth.shape), "background is not zero"),
     ],
 )
-def test_a_real_scan_with_more_than_a_brain_is_refused(tmp_path, outside, message):
+def test_a_real_scan_with_more_than_a_brain_is_no_truth_as_it_is(tmp_path, outside, message):
     for folder, voxels in ("real", np.where(brain() > 0, brain(), outside(depth_outside()))), ("made", brain()):
         (tmp_path / folder).mkdir()
         nib.save(nib.Nifti1Image(voxels.astype(np.float32), AFFINE), tmp_path / folder / "a_flair.nii")
     with pytest.raises(InputError, match=f"real/a_flair.nii: .*{message}"):
-        evaluate_folders(tmp_path / "real", [tmp_path / "made"])
+        Truth(read_volume(tmp_path / "real/a_flair.nii")).compare(read_volume(tmp_path / "made/a_flair.nii").voxels)
 
 
 def test_a_real_head_is_refused_and_no_real_brain_is(real_data):

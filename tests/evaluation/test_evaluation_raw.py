@@ -1,0 +1,40 @@
+"""Real scans that have to be stripped or aligned before anything is scored against them."""
+
+import nibabel as nib
+import numpy as np
+import pytest
+from phantoms import coarse
+
+from ptrt.evaluation.pictures import worst_cases
+from ptrt.evaluation.study import evaluate_folders
+from ptrt.runtime import InputError
+
+
+def study(tmp_path, **images):
+    for name, image in images.items():
+        folder, _, kind = name.partition("_")
+        (tmp_path / folder).mkdir(exist_ok=True)
+        nib.save(image, tmp_path / folder / f"a_{kind}.nii.gz")
+    return evaluate_folders(tmp_path / "real", [tmp_path / "gan"], threads=1)
+
+
+def test_a_real_scan_on_another_grid_is_registered_onto_the_source(tmp_path):
+    found = study(tmp_path, real_t1=coarse("t1"), real_t2=coarse("t2", shift_mm=7), gan_t2=coarse("t2"))
+    [case] = found.cases
+    assert case.scores["brain_psnr"] > 30
+    assert case.notes[0].endswith("of the brain in real/a_t1.nii.gz") and "registered onto the T1" in case.notes[1]
+    assert [panel.title for panel in worst_cases(found, 1, 1)["t2"][0].panels] == ["Real", "gan", "gan − real"]
+
+
+def test_with_no_real_scan_on_its_grid_a_synthetic_one_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"not on the grid of real/a_t2\.nii\.gz"):
+        study(tmp_path, real_t1=coarse("t1", shift_mm=3), real_t2=coarse("t2", shift_mm=7), gan_t2=coarse("t2"))
+
+
+def test_what_lies_outside_the_source_s_brain_is_not_scored(tmp_path):
+    t2 = coarse("t2")
+    around = np.random.default_rng(0).integers(1, 900, t2.shape, np.int16)
+    head = nib.Nifti1Image(np.where(t2.dataobj > 0, t2.dataobj, around), t2.affine)
+    [case] = study(tmp_path, real_t1=coarse("t1"), real_t2=head, gan_t2=t2).cases
+    assert case.scores["brain_psnr"] > 40
+    assert case.notes[0].startswith("the real scan was raw")
