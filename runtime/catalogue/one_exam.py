@@ -25,11 +25,9 @@ Recognise = Callable[[Source], str]
 def open_exam(folder: Path, network: Network, recognise: Recognise) -> "ExamFolder | None":
     """None if the folder is one DICOM series, whatever other files lie beside it."""
     catalogue = read_catalogue(folder, is_owned=True)
-    return (
-        None
-        if sum(bool(entry.slices) for entry in _entries(catalogue)) == 1
-        else ExamFolder(catalogue, network, recognise)
-    )
+    # DICOM that could not be sorted into series counts too: the series' reader says what is wrong with it.
+    series = [one for one in _entries(catalogue) if one.slices or (one.unreadable and (folder / one.path).is_dir())]
+    return None if len(series) == 1 else ExamFolder(catalogue, network, recognise)
 
 
 class ExamFolder:

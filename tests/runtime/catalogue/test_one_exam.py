@@ -86,6 +86,15 @@ def test_a_folder_of_one_series_is_no_exam(tmp_path):
     assert open_exam(tmp_path, Bundle().network, None) is None
 
 
+def test_a_folder_with_nothing_to_read_is_refused_with_the_cause(tmp_path, synthesizer):
+    with pytest.raises(InputError, match=r"no usable T1, T1c, T2 or FLAIR \(passed over: a diffusion scan"):
+        synthesizer.run(lay_out(tmp_path / "maps", "adc"))
+    for file in write_exam(tmp_path / "cut", {"a": T1}, flat=True).iterdir():
+        file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(InputError, match=r"aIM0001\.dcm: cannot be read"):
+        synthesizer.run(tmp_path / "cut")
+
+
 @pytest.mark.parametrize("flat", [False, True])
 def test_a_tie_is_refused_and_its_remedy_works(tmp_path, flat):
     write_exam(tmp_path, {"a": T1, "b": T2, "c": T2}, flat)
