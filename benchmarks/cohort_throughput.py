@@ -3,7 +3,6 @@
 python -m ptrt.benchmarks.cohort_throughput SCANS --threads 2
 """
 
-import argparse
 import os
 import statistics
 import tempfile
@@ -13,16 +12,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from ptrt.runtime import PtrtError, Synthesizer
+from typer import Argument, Option
+
+from ptrt.benchmarks import command
+from ptrt.runtime import Synthesizer
 from ptrt.runtime.catalogue.subjects import find_subjects
 from ptrt.runtime.cohort import Cohort
 from ptrt.runtime.cohort.records import stamp
 from ptrt.runtime.cohort.worker import thumbnail
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.files import write_json
-from ptrt.runtime.core.tasks import CONTRASTS, DEFAULT_TARGET
+from ptrt.runtime.core.tasks import DEFAULT_TARGET, contrast_named
 from ptrt.runtime.formats.names import scan_suffix
 
 STAGES = {
@@ -109,31 +111,30 @@ def measure(folder: Path, source: str, count: int, settings: dict[str, Any]) -> 
     }
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, metavar="SCANS", help="real scans with BraTS or BIDS names")
-    parser.add_argument("--scans", type=int, default=100, help="the size of the cohort")
-    parser.add_argument("--from", dest="source", choices=CONTRASTS, default="t1")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--model", type=Path)
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--precision")
-    parser.add_argument("--json", type=Path)
-    given = parser.parse_args(arguments)
-    if given.scans < 1:
-        parser.error("--scans must be at least 1")
-    settings = {key: getattr(given, key) for key in ("model", "backend", "precision", "threads")}
-    try:
-        found = measure(given.folder, given.source, given.scans, settings)
-    except PtrtError as error:
-        parser.error(str(error))
+def throughput(
+    folder: Annotated[Path, Argument(metavar="SCANS", help="Real scans with BraTS or BIDS names.")],
+    scans: Annotated[int, Option(min=1, help="The size of the cohort.")] = 100,
+    source: Annotated[str, Option("--from")] = "t1",
+    threads: Annotated[int, Option(min=1)] = 2,
+    model: command.Model = None,
+    backend: str = "auto",
+    precision: str | None = None,
+    json: Path | None = None,
+) -> None:
+    """Time a cohort against its slowest stage."""
+    settings = {"model": model, "backend": backend, "precision": precision, "threads": threads}
+    found = measure(folder, contrast_named(source) or source, scans, settings)
     print("{scans} scans, {task}, {backend} {precision} on {device}, {threads} threads".format(**found))
     for stage, seconds in found["stage_seconds"].items():
         print(f"{stage + ' alone':16}{seconds:.3f} s")
     print("per scan        {seconds_per_scan:.3f} s, {ratio_to_slowest_stage:.2f}x the slowest stage".format(**found))
     print(f"peak memory     {', '.join(map(str, found['peak_mb_by_fifth']))} MB, by fifth of the run")
-    if given.json:
-        write_json(given.json, found)
+    if json:
+        write_json(json, found)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    command.run(throughput, arguments=arguments)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,7 @@ def notes_of(job: Job, task: Task) -> list[str]:
         name = f"the {display(placed.identity.contrast)}"
         if placed.given.synthetic:
             notes.append(f"{name} is itself synthetic")
-        if placed.moved_mm is not None:
-            onto = display(job.sources[0])
-            notes.append(f"{name} was registered onto the {onto}, which moved it by up to {placed.moved_mm:.1f} mm")
+        notes += placed.moves
         if placed.coverage < FULL_COVERAGE:
             notes.append(f"{name} covers {placed.coverage:.0%} of the brain, and the rest is made without it")
     if task.target == ENHANCED:

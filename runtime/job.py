@@ -25,8 +25,8 @@ class Placed(NamedTuple):
     slices: Slices
     coverage: float
     """Its share of the first scan's brain."""
-    moved_mm: float | None
-    """How far registration moved it at most, or None if it was left as it lay."""
+    moves: list[str]
+    """A note, if it was registered."""
     agreement: float
     """Of its edges with those of the scans before it."""
 
@@ -100,7 +100,7 @@ def prepare_job(
                 f"{source.scan.name}: is {display(identity.contrast)}, and so is {twin.given.scan.name}; give each "
                 "contrast once, and if they differ, say which is which with --from and --with CONTRAST=SCAN"
             )
-        moved = None if member.transform is None else member.moved_mm
+        moved = member.moved(identity.contrast, scans[0].identity.contrast) if scans else []
         scans.append(Placed(source, identity, member.slices, member.coverage, moved, member.fit.agreement))
     brain_ml = np.count_nonzero(exam.brain.mask) * float(exam.brain.spacing.prod()) / 1000
     return Job(tuple(scans), exam.grid, exam.brain.stripped, round(brain_ml, 1), timings)

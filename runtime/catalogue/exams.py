@@ -9,7 +9,7 @@ import numpy as np
 from ptrt.runtime.catalogue.subjects import Subject
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
-from ptrt.runtime.core.tasks import CONTRASTS, display
+from ptrt.runtime.core.tasks import CONTRASTS
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_real_scan, read_scan
 from ptrt.runtime.imaging.exam import Exam, Member, Mismatch
@@ -59,11 +59,8 @@ class RealExam(NamedTuple):
         return replace(self.first, voxels=voxels, notes=())
 
     def moves(self) -> Iterator[str]:
-        onto = display(next(iter(self.scans)))
         for contrast, member in self.members.items():
-            if member.transform is not None:
-                how_far = f"which moved it by up to {member.moved_mm:.1f} mm"
-                yield f"the {display(contrast)} was registered onto the {onto}, {how_far}"
+            yield from member.moved(contrast, next(iter(self.scans)))
 
 
 def read_real_exam(

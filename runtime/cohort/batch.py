@@ -87,7 +87,7 @@ class Cohort:
         self.plan = make_plan(self._request, bundle)
         if layout:
             channels.check_folder(self._store, self.plan.channels)
-        refuse_another_study(self._request, self._store, self.plan)
+        refuse_another_study(self._request, self._store, self.plan, overwrite)
         self.cases = self.plan.cases[shard[0] % shard[1] :: shard[1]]
         """This shard's."""
 

@@ -18,16 +18,23 @@ def study_of(root: Path) -> str:
     return hashlib.sha256(os.fsencode(f"{root}\0{root.stat().st_ino}")).hexdigest()[:16]
 
 
-def refuse_another_study(request: Request, store: Store, plan: Plan) -> None:
+def refuse_another_study(request: Request, store: Store, plan: Plan, overwrite: bool) -> None:
     """A result made from another folder is this study's only if its source is here too, byte for byte."""
     # Release 0.2.0 recorded no study, but an output folder inside the input is that input's.
     own = {request.study, *[""] * request.out.is_relative_to(request.root)}
     scans = {scan.path.as_posix(): scan for case in plan.cases for scan in case.scans}
     outputs = {case.output(target) for case in plan.cases for target in case.targets}
     absent, recognised = None, False
-    for record in store.records():
-        if not os.path.lexists(request.out / record.output):
-            continue
+    records = [record for record in store.records() if os.path.lexists(request.out / record.output)]
+    # One changed scan is made again. But a folder whose every scan has changed may have been refilled.
+    replaced = [record for record in records if record.output in outputs]
+    several = len({record.source for record in replaced}) > 1
+    if several and not overwrite and not any(_has_source(request, record, scans) for record in replaced):
+        raise OutputError(
+            f"{request.out}: holds another study's results, or every scan has changed since they were made; "
+            "give each study its own output folder, or pass --overwrite to replace them"
+        )
+    for record in records:
         if record.study in own or _has_source(request, record, scans):
             recognised = True
         elif record.output in outputs or os.path.lexists(request.root / record.source):

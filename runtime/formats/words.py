@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -70,10 +71,12 @@ _SCANNER = (
     | _T1_SEQUENCES
 )
 PROCESSING = _set(
-    "bet raw brain skull stripped skullstripped ss defaced normalized normalised norm n4 unbiased bias corrected reg "
+    "processed bet raw brain skull stripped skullstripped ss defaced normalized normalised norm n4 unbiased bias corrected reg "
     "coreg registered resampled preproc preprocessed masked"
 )
-_RELATIONS = _set("from in on onto reg coreg registered")
+_RELATIONS = _set("from in on onto to reg coreg registered")
+_REFERENCE_TAIL = _set("c ce gd space")
+_NO_AGENT_BEFORE = _EVENTS | _set("processed processing proc normalized normalised norm adjusted matched stretched")
 _KNOWN = _SCANNER.union(
     _CONTRASTS, _OTHERS, _LATE_OTHERS, _AGENTS, _WITHOUT, _WITH, _NATIVE, _EVENTS, PROCESSING, "+c*"
 )
@@ -119,7 +122,7 @@ class Words:
 
 def read_words(text: str, *, has_subject: bool = True) -> Words:
     """Words before the contrast may be a subject's name, so there they count only if they lead up to it."""
-    found = _words(text, freely=not has_subject)
+    found = _without_reference(_words(text, freely=not has_subject))
     words = [word.text for word in found]
     anchor = _anchor(words)
     if anchor is None and has_subject:
@@ -167,11 +170,29 @@ def _split(word: str, freely: bool) -> list[str]:
     return parts if "".join(parts) == word else [word]
 
 
-def _anchor(words: Sequence[str]) -> int | None:
-    """The word that says what the scan is: the last contrast, but not the T1 of `t2_from_t1` or `t2_reg_to_t1`."""
+def _without_reference(found: list[_Word]) -> list[_Word]:
+    """Drop the other scan that a name refers to, as in `t2_from_t1`, `t2_reg_to_t1ce` and `flair_t1space`.
+
+    `t2_to_t1` could also be a synthetic T1. Read as a T2, it is refused when its image turns out not to be one.
+    """
+    words = [word.text for word in found]
     places = [at for at, word in enumerate(words) if word in _CONTRASTS]
-    while len(places) > 1 and _RELATIONS.intersection(words[places[-2] : places[-1]]):
-        places.pop()
+    for own, other in pairwise(places):
+        stop = next((at for at in range(other + 1, len(words)) if words[at] not in _REFERENCE_TAIL), len(words))
+        # SPACE is also a sequence, but `t2_space_flair` names one scan.
+        in_space = "space" in words[other - 1 : stop] and _CONTRASTS[words[other]] not in (
+            "flair",
+            _CONTRASTS[words[own]],
+        )
+        start = next((at for at in range(own, other) if words[at] in _RELATIONS), other if in_space else None)
+        if start is not None:
+            return _without_reference(found[:start] + found[stop:])
+    return found
+
+
+def _anchor(words: Sequence[str]) -> int | None:
+    """The word that says what the scan is, which is the last contrast if there is one."""
+    places = [at for at, word in enumerate(words) if word in _CONTRASTS]
     telling = (
         at
         for at, word in enumerate(words)
@@ -207,8 +228,6 @@ def _start(words: Sequence[str], anchor: int) -> int:
 def _contrast(words: Sequence[str], start: int, anchor: int | None) -> str | None:
     if anchor is None or words[anchor] not in _CONTRASTS:
         return None
-    if anchor > 1 and words[anchor - 1] == "to" and words[anchor - 2] in _CONTRASTS:
-        return None  # t2_to_t1 may be a registered T2 or a synthetic T1
     named = {_CONTRASTS.get(word) for word in words[start : anchor + 1]}
     if "flair" in named:
         return "t1" if "t1" in named else "flair"  # GE's "T1 FLAIR" is a T1
@@ -220,9 +239,9 @@ def _agent(words: Sequence[str]) -> bool | None:
     said, native = None, False
     for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
         is_c = word == "c" and (_CONTRASTS.get(before) == "t1" or before in _WITHOUT | _WITH or "+" in (before, after))
-        if word in _AGENTS or is_c:
+        if (word in _AGENTS and not (word == "contrast" and after in _NO_AGENT_BEFORE - _EVENTS)) or is_c:
             said = before not in _WITHOUT and after not in ("no", "none", "false", "free", "pre")
-        elif (word == "post" and after not in _EVENTS) or (word == "+" and not after):
+        elif (word == "post" and after not in _NO_AGENT_BEFORE) or (word == "+" and not after):
             said = said is not False
         native |= word in _NATIVE and after not in _EVENTS
     return False if said is None and native else said

@@ -8,6 +8,7 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
+from ptrt.runtime.core.tasks import display
 from ptrt.runtime.imaging.alignment import CLEAR_AGREEMENT, LEAST_AGREEMENT, Alignment, alignment
 from ptrt.runtime.imaging.brain import MIN_FURTHER_COVERAGE, Brain, brain_within, find_brain
 from ptrt.runtime.imaging.grid import Grid
@@ -35,6 +36,11 @@ class Member(NamedTuple):
     moved_mm: float = 0.0
     fit: Alignment = Alignment(1.0, True)
     """With the earlier scan that it fits best, as some pairs of contrasts share few edges."""
+
+    def moved(self, contrast: str, onto: str) -> list[str]:
+        """A note, if it was registered."""
+        note = f"the {display(contrast)} was registered onto the {display(onto)}, which moved it by up to"
+        return [] if self.transform is None else [f"{note} {self.moved_mm:.1f} mm"]
 
 
 class Exam:

@@ -182,6 +182,16 @@ def test_another_study_is_refused_and_a_moved_one_resumes(tmp_path, out, seen):
     assert len(Cohort(moved, out, **TASK).run().made) == 1
 
 
+def test_a_folder_refilled_with_another_study_is_refused(tmp_path, out, seen):
+    for seed in (0, 1):
+        put(tmp_path / "in/a_t1.nii.gz", seed=seed), put(tmp_path / "in/b_t1.nii.gz", seed=seed)
+        if not seed:
+            Cohort(tmp_path / "in", out, **TASK).run()
+    with pytest.raises(OutputError, match="every scan has changed"):
+        Cohort(tmp_path / "in", out, **TASK)
+    assert len(Cohort(tmp_path / "in", out, **TASK, overwrite=True).survey()[1]) == 0
+
+
 def test_another_version_s_results_are_made_again_or_doubted(root, out, monkeypatch):
     Cohort(root, out).run()
     for module in (batch, summary, worker):
@@ -455,7 +465,8 @@ def test_a_gzipped_pair_counts_once(format_samples, tmp_path):
 def test_the_throughput_benchmark_runs(root, tmp_path):
     from ptrt.benchmarks.cohort_throughput import main
 
-    main([str(root), "--scans", "3", "--json", str(tmp_path / "found.json")])
+    with pytest.raises(SystemExit, match="0"):
+        main([str(root), "--scans", "3", "--json", str(tmp_path / "found.json")])
     found = json.loads((tmp_path / "found.json").read_text())
     assert (found["scans"], list(found["stage_seconds"])) == (3, ["reading", "inference", "writing"])
     assert min(found["peak_mb_by_fifth"]) > 20

@@ -15,20 +15,23 @@ from ptrt.runtime.formats.names import parse_name
 from ptrt.runtime.formats.sources import read_source
 
 NAMES = {
-    "t1": """A_t1 A-t1n T1w ax_T1_pre_gd T1_pre T1precontrast T1_noGd t1_non-contrast T1_ohne_KM T1_sans_gado
+    "t1": "t1_to_t1ce t1_post_processed t1_contrast_normalized t1_t2space "
+    """A_t1 A-t1n T1w ax_T1_pre_gd T1_pre T1precontrast T1_noGd t1_non-contrast T1_ohne_KM T1_sans_gado
         T1_nativ
         t1_wo_contrast T1_C-
         t1_post_op T1_postop sub-c_ses-post_T1w sub-gad_T1w sub-01_ce-none_T1w c_t1 A_post_t1
         sub-01_acq-pregad_T1w sub-01_acq-space_T1w sub-01_acq-face_T1w 5_t1_mprage_sag_p2_iso sT1W_3D_TFE MPRAGE 3DT1
         Ax_T1_FLAIR t1_bet_raw ADC_01_t1 PD_t1 phase_t1 KM_t1 P1_T2_t1 t1_from_t2 sub-01_part-mag_T1w T1平扫
         pre_contrast_T1 Ｔ１""",
-    "t1c": """A_t1ce A-t1c T1Gd T1w+C A_T1_MPRAGE_+C T1_C+ T1+ t1_mprage_post T1postcontrast cT1 ce_t1 gd_t1 T1_KM
+    "t1c": "A_t1ce_to_t1 "
+    """A_t1ce A-t1c T1Gd T1w+C A_T1_MPRAGE_+C T1_C+ T1+ t1_mprage_post T1postcontrast cT1 ce_t1 gd_t1 T1_KM
         t1_mit_KM T1_avec_gado T1_con_contraste T1_mdc T1增强 T1_контраст sub-01_acq-gad_run-1_T1w sub-01_ce-dotarem_T1w
         sub-01_acq-post_T1w sub-01_acq-mpragePostGad_T1w sub-01_acq-3dgad_T1w post_contrast_T1 AX_POST_T1 Ax_+C_T1
         t1c_bet_normalized t1_gd_native t1ce/A T1_post/A_t1 t1_w_contrast""",
-    "t2": "A_t2 A-t2w sub-t1_T2w t2_tse_tra eT2W_TSE t2_reg_to_t1 t2_in_t1_space sub-01_ce-gad_T2w t2/A T1/t2",
-    "flair": "A_FLAIR A-t2f A_T2_FLAIR T2FLAIR FLAIR_T2 t2_tirm_tra_dark-fluid P1_fla_bet FLAIR3D 7_Ax_T2_FLAIR/x",
-    None: "patient1 set1 test2 t1_to_t2 study_t1/A A_seg A_t1_brain_mask PD_01 T1001",
+    "t2": "A_t2 A-t2w sub-t1_T2w t2_tse_tra eT2W_TSE t2_reg_to_t1 t2_to_t1 B_t2_t1space t2_in_t1_space sub-01_ce-gad_T2w t2/A T1/t2",
+    "flair": "flair_space-T1w B_flair_t1space "
+    "A_FLAIR A-t2f A_T2_FLAIR T2FLAIR FLAIR_T2 t2_tirm_tra_dark-fluid P1_fla_bet FLAIR3D 7_Ax_T2_FLAIR/x",
+    None: "patient1 set1 test2 study_t1/A A_seg A_t1_brain_mask PD_01 T1001",
 }
 OTHERS = {
     "phase": "sub-01_part-phase_T1w t1_mprage_ph A_T1_phase",
