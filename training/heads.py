@@ -10,7 +10,7 @@ import nibabel as nib
 import numpy as np
 
 from ptrt.runtime.core.errors import require
-from ptrt.runtime.imaging.stripping import strip_skull
+from ptrt.training.extractor.labels import strip_skull
 
 HELD_OUT = ("IXI162", "IXI239", "IXI260", "IXI353", "IXI443", "IXI546")
 ENHANCED = ("patient01-study2", "patient03-study2", "patient04-study1", "patient19-study2")

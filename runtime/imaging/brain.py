@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ptrt.runtime.core.errors import BackendUnavailable, InputError, install_hint
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging import plausibility
 from ptrt.runtime.imaging.foreground import fill_holes, find_foreground
 from ptrt.runtime.imaging.geometry import Box, axial_spacing, axial_view, bounding_box
 from ptrt.runtime.imaging.intensity import Levels, brain_levels
 from ptrt.runtime.imaging.scan import Scan, same_grid
+from ptrt.runtime.imaging.stripping import MOST_OTHER_TISSUE, MOST_SPECKS, shows_a_brain, strip
+from ptrt.runtime.imaging.survey import Survey, survey
 
 MIN_FURTHER_COVERAGE = 0.2
 
@@ -24,6 +26,7 @@ class Brain:
     spacing: np.ndarray
     levels: Levels
     stripped: bool
+    """Whether the extractor took skull, scalp or noise away."""
 
     def values(self, slices: slice = slice(None)) -> np.ndarray:
         """A finite float32 copy. A NaN or infinity in the brain becomes the mean of its neighbours."""
@@ -39,39 +42,36 @@ class Brain:
 
 
 def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> Brain:
-    """Use the mask if there is one, else the foreground of a stripped scan, else strip the skull."""
-    volume, spacing = axial_view(scan.voxels, scan.affine), axial_spacing(scan.affine)
-    plausibility.check_field(scan.name, volume.shape, spacing)
+    """Use the mask if there is one, else the foreground of a clean brain, else the extractor's outline."""
+    whole, spacing = axial_view(scan.voxels, scan.affine), axial_spacing(scan.affine)
+    plausibility.check_field(scan.name, whole.shape, spacing)
+    plausibility.check_not_wrapped(scan)
     # Compared in the file's own order, which is faster than through a flipped view.
-    foreground = axial_view(find_foreground(scan.voxels), scan.affine)
-    box, mask = _cropped(foreground, scan.name)
-    if given_mask is None:
-        mask = fill_holes(mask)
-    else:
-        already_stripped = not plausibility.has_skull(volume[box], mask, spacing)
-        wanted = _mask_on_grid(given_mask, scan)
-        if already_stripped:  # a loose mask must not turn its background into tissue
-            foreground[box] = fill_holes(mask)
-            wanted &= foreground
-        box, mask = _cropped(wanted, given_mask.name)
-    del foreground
+    box, mask = _cropped(axial_view(find_foreground(scan.voxels), scan.affine), scan.name)
     plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
-    plausibility.check_intensities(scan.name, volume[box], mask)
+    seen = survey(whole[box], mask, spacing)
 
-    stripped = given_mask is None and plausibility.has_skull(volume[box], mask, spacing)
-    if stripped:
-        plausibility.check_head_size(scan.name, volume, spacing)
-        box, mask = _cropped(axial_view(_strip(scan, threads), scan.affine), scan.name)
+    outlined = None
+    if given_mask is None:
+        plausibility.check_intensities(scan.name, whole[box], mask)
+        outlined = strip(whole[box], mask, spacing, seen, threads)
+        box, mask = (box, fill_holes(mask)) if outlined is None else _tightened(scan, box, outlined, spacing)
+    else:
+        box, mask = _cropped(_checked_mask(given_mask, scan, box, mask, seen), given_mask.name)
+        plausibility.check_intensities(scan.name, whole[box], mask)
     masked_by = given_mask or scan
     plausibility.check_size(masked_by.name, mask, spacing, plausibility.MAX_BRAIN_MM)
     if plausibility.exceeds_a_brain(mask, spacing):
         raise InputError(f"{masked_by.name}: the brain mask covers more than a brain; give a tighter one with --mask")
+    if shows_a_brain(seen):
+        plausibility.check_upright(scan.name, seen)
 
-    return Brain(volume[box], mask, box, spacing, _levels(scan, volume[box], mask), stripped)
+    return Brain(whole[box], mask, box, spacing, _levels(scan, whole[box], mask), outlined is not None)
 
 
 def brain_within(scan: Scan, first: Brain) -> Brain:
     """What another scan on the same grid shows of that brain. It may have a skull, or cover only a part."""
+    plausibility.check_not_wrapped(scan)
     volume = axial_view(scan.voxels, scan.affine)[first.box]
     mask = axial_view(find_foreground(scan.voxels), scan.affine)[first.box] & first.mask
     if not np.array_equal(mask, first.mask):
@@ -112,15 +112,24 @@ def _mask_on_grid(mask: Scan, scan: Scan) -> np.ndarray:
     return inside
 
 
-def _strip(scan: Scan, threads: int) -> np.ndarray:
-    from ptrt.runtime.imaging.stripping import strip_skull
+def _checked_mask(given: Scan, scan: Scan, box: Box, foreground: np.ndarray, seen: Survey) -> np.ndarray:
+    """`foreground` is what lies in `box`, and what was surveyed."""
+    wanted = _mask_on_grid(given, scan)
+    is_clean = seen.other_tissue <= MOST_OTHER_TISSUE and seen.specks <= MOST_SPECKS
+    if shows_a_brain(seen):
+        plausibility.check_mask_fits(given.name, scan.name, wanted[box], seen, is_clean)
+    if is_clean:  # a loose mask must not turn the background into tissue
+        inside = wanted[box] & fill_holes(foreground)
+        wanted[...] = False
+        wanted[box] = inside
+    return wanted
 
-    try:
-        return strip_skull(scan.voxels, scan.affine, threads)
-    except InputError as error:
-        raise InputError(f"{scan.name}: {error}") from error
-    except BackendUnavailable as error:
-        raise InputError(
-            f"{scan.name}: shows a whole head, and the model needs the brain alone; "
-            f"give a brain mask with --mask, or let ptrt strip the skull: {install_hint('strip')}"
-        ) from error
+
+def _tightened(scan: Scan, box: Box, outlined: np.ndarray, spacing: np.ndarray) -> tuple[Box, np.ndarray]:
+    """The outline lies in `box`. Gives the smaller box around it."""
+    inner = bounding_box(outlined)
+    mask = np.ascontiguousarray(outlined[inner])
+    if not plausibility.is_adult(mask, spacing):
+        raise plausibility.no_brain(scan.name)
+    moved = (slice(outer.start + part.start, outer.start + part.stop) for outer, part in zip(box, inner, strict=True))
+    return tuple(moved), mask

@@ -1,22 +1,30 @@
-"""Is this an image of a brain, of a whole head, or of something else?"""
+"""Refusing scans and masks whose size, values or anatomy cannot be what their files say."""
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.imaging.foreground import sparse_sample
+from ptrt.runtime.imaging.extractor.inputs import POSES, SURVEY_MM
+from ptrt.runtime.imaging.foreground import background_value, sparse_sample
+from ptrt.runtime.imaging.scan import Scan
+from ptrt.runtime.imaging.stripping import strip
+from ptrt.runtime.imaging.survey import Survey, survey
 
 MAX_VOXEL_MM = 12
 MAX_FIELD_MM = 1000
-MAX_HEAD_MM = 320
 MAX_BRAIN_MM = 256
 MIN_LENGTH_MM = 95
 MIN_WIDTH_MM = 30
 MAX_BRAIN_ML = 2700  # masks of brains reach about 2,430 ml, and heads start near 2,960
 MAX_BRAIN_SECTION_CM2 = 300
-SKULL_DEPTH_MM = 25
-# Gaps between lobes also darken rays, so the smaller the widest section (cm²), the more rays must cross bone.
-SKULL_RAY_SHARE_BY_SECTION = {170: 0.85, 200: 0.55, 225: 0.3, 240: 0.2}
-WHOLE_HEAD_MM, WHOLE_HEAD_RAY_SHARE = 75, 0.48  # across so thick a stack, the gaps between lobes count for less
+SIXTEEN_BITS = 2**16
+LEAST_WRAPS = 8
+IMPOSSIBLE_POSE = 0.005  # the survey's probability that the header is right
+IMPOSSIBLE_POSE_OF_A_PART = 1e-5  # half a brain can look much like a whole one that lies another way
+WHOLE_BRAIN_ML = 1100
+DIRECTIONS = (("up", "down"), ("forward", "backward"), ("right", "left"))
+CLEAN_TOLERANCE, HEAD_TOLERANCE = 0.45, 0.75  # of a cell; in a head, the survey itself is a little off
+MOST_MISFIT = 0.005  # of the brain, both left out by a mask and added to it
 
 
 def check_field(name: str, shape: tuple[int, ...], spacing: np.ndarray) -> None:
@@ -35,13 +43,6 @@ def check_size(name: str, mask: np.ndarray, spacing: np.ndarray, largest_mm: flo
         raise _impossible(name, f"its tissue spans {_size(extent)} mm, too large to be a head")
 
 
-def check_head_size(name: str, volume: np.ndarray, spacing: np.ndarray) -> None:
-    """Judge a head by its bright tissue, since noise fills the air around it."""
-    sample = np.nan_to_num(sparse_sample(volume).astype(float), posinf=0, neginf=0)
-    low, high = np.percentile(sample, [1, 99])
-    check_size(name, sample > low + 0.15 * (high - low), spacing * volume.shape / sample.shape, MAX_HEAD_MM)
-
-
 def check_intensities(name: str, volume: np.ndarray, mask: np.ndarray) -> None:
     """Refuse masks and label maps: they have few values, or neighbours that are nearly always equal."""
     step = max(1, len(volume) // 6)
@@ -54,59 +55,70 @@ def check_intensities(name: str, volume: np.ndarray, mask: np.ndarray) -> None:
         raise InputError(f"{name}: looks like a mask or label map, not an MR image; give the scan itself")
 
 
-def _sections(mask: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """Each slice's area in cm²."""
-    return np.array([np.count_nonzero(plane) for plane in mask]) * spacing[1] * spacing[2] / 100
+def check_not_wrapped(scan: Scan) -> None:
+    """Where values wrap round, neighbours leap from one end of the range to the other. Tissue makes smaller steps."""
+    voxels = scan.voxels
+    if voxels.dtype.itemsize == 1:
+        return
+    low, high = (float(extreme.reduce(voxels, axis=None)) for extreme in (np.fmin, np.fmax))
+    whole = high - low
+    # A range that is even about zero may be a signed one that was rescaled after it wrapped.
+    if not (0.75 * SIXTEEN_BITS < whole < SIXTEEN_BITS or abs(high + low) < 0.2 * whole < np.inf):
+        return
+    background, leaps, strides = background_value(voxels), 0, 0
+    for plane in voxels.transpose(np.argsort(voxel_sizes(scan.affine), kind="stable")[::-1]):  # along the finest axis
+        steps = np.abs(np.diff(np.where(plane == background, np.nan, plane.astype(np.float32))))
+        leaps += int(np.count_nonzero(steps > 0.75 * whole))
+        strides += int(np.count_nonzero(steps > 0.5 * whole))
+    if leaps >= LEAST_WRAPS and 2 * leaps > strides:
+        cause = "unsigned values were stored as signed" if low < 0 else "negative or too large values were stored"
+        raise InputError(
+            f"{scan.name}: its intensities wrap round, as when {cause}; convert it again, to 32-bit floats"
+        )
 
 
 def exceeds_a_brain(mask: np.ndarray, spacing: np.ndarray) -> bool:
-    areas = _sections(mask, spacing)
-    return bool(areas.sum() * spacing[0] / 10 > MAX_BRAIN_ML or areas.max() > MAX_BRAIN_SECTION_CM2)
+    areas_cm2 = np.array([np.count_nonzero(plane) for plane in mask]) * spacing[1] * spacing[2] / 100
+    return bool(areas_cm2.sum() * spacing[0] / 10 > MAX_BRAIN_ML or areas_cm2.max() > MAX_BRAIN_SECTION_CM2)
 
 
 def has_skull(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray) -> bool:
-    """More tissue than a brain has, or, for a slab or a small head, a ring of bone under the scalp."""
-    if exceeds_a_brain(mask, spacing):
-        return True
-    # A sagittal or coronal slab is also judged in its own plane, where it shows the whole outline.
-    extent = spacing * mask.shape
-    thin = int(extent.argmin()) if extent.min() < 0.6 * extent.max() else 0
-    orders = [[across, *(axis for axis in range(3) if axis != across)] for across in sorted({0, thin})]
-    return any(_outline_is_a_head_s(volume.transpose(order), mask.transpose(order), spacing[order]) for order in orders)
+    """Whether the tissue in this bounding box is more than a brain."""
+    return exceeds_a_brain(mask, spacing) or strip(volume, mask, spacing, survey(volume, mask, spacing)) is not None
 
 
-def _outline_is_a_head_s(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray) -> bool:
-    areas, limits = _sections(mask, spacing), SKULL_RAY_SHARE_BY_SECTION
-    limit = float(np.interp(areas.max(), list(limits), list(limits.values())))
-    if len(mask) * spacing[0] > WHOLE_HEAD_MM:
-        limit = min(limit, WHOLE_HEAD_RAY_SHARE)
-    return _skull_ray_share(volume, mask, spacing, areas) > limit
+def is_adult(mask: np.ndarray, spacing: np.ndarray) -> bool:
+    """Whether an outline, cut to its bounding box, has the size of a grown brain or of a slab through one."""
+    return MIN_LENGTH_MM <= (spacing * mask.shape).max() <= MAX_BRAIN_MM and not exceeds_a_brain(mask, spacing)
 
 
-def _skull_ray_share(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray, areas: np.ndarray) -> float:
-    """Of rays sent inward across the widest slices, the share that meet tissue, then darkness, then tissue."""
-    widest = np.flatnonzero(areas > 0.7 * areas.max())
-    chosen = np.unique(widest[np.linspace(0, widest.size - 1, 5).astype(int)])
-    planes, inside = volume[chosen].astype(float), mask[chosen]
-    inside = inside & np.isfinite(planes)
-    darkest, typical = np.percentile(planes[inside], [0.1, 60])
-    planes = np.where(inside, planes, darkest) - darkest
-    bright, dark = planes > 0.55 * (typical - darkest), planes < 0.3 * (typical - darkest)
-    crossings = []
-    for axis in (1, 2):
-        for step in (1, -1):
-            lit, unlit = (
-                np.moveaxis(array, axis, 2)[:, ::3, ::step].reshape(-1, array.shape[axis]) for array in (bright, dark)
-            )
-            central = lit.sum(axis=1) > 0.5 * lit.sum(axis=1).max()
-            if central.any() and lit[central, 0].mean() > 0.4:
-                continue  # the field of view cuts the tissue on this side
-            lit, unlit = lit[central], unlit[central]
-            depths = lit.argmax(axis=1)[:, None] + np.arange(int(SKULL_DEPTH_MM / spacing[axis]) + 1)
-            lit, unlit = (np.take_along_axis(a, np.minimum(depths, a.shape[1] - 1), axis=1) for a in (lit, unlit))
-            crossings.append((np.logical_or.accumulate(unlit, axis=1) & lit).any(axis=1))
-    rays = np.concatenate([*crossings, np.zeros(0)])
-    return float(rays.mean()) if rays.size else 0.0
+def no_brain(name: str) -> InputError:
+    return InputError(
+        f"{name}: shows no adult brain, or too little of one; check the scan and its voxel size, or give --mask"
+    )
+
+
+def check_upright(name: str, seen: Survey) -> None:
+    """Left and right look alike, so only the other two axes can be checked."""
+    poses = seen.poses()
+    is_whole = seen.brain.sum() * SURVEY_MM**3 / 1000 >= WHOLE_BRAIN_ML
+    if poses[0] < (IMPOSSIBLE_POSE if is_whole else IMPOSSIBLE_POSE_OF_A_PART):
+        axes, *signs = POSES[poses.argmax()]
+        crown, face = (DIRECTIONS[axis][sign < 0] for axis, sign in zip(axes, signs, strict=False))
+        raise InputError(
+            f"{name}: the anatomy contradicts the header, by which the top of the head points {crown} and the face "
+            f"{face}; correct its orientation, or convert it again from DICOM"
+        )
+
+
+def check_mask_fits(name: str, scan: str, mask: np.ndarray, seen: Survey, is_clean: bool) -> None:
+    """A loose mask only adds to the brain, and a tight or partial one only leaves out. Another person's does both."""
+    left_out, added = seen.misfit(mask, CLEAN_TOLERANCE if is_clean else HEAD_TOLERANCE)
+    if min(left_out, added) > MOST_MISFIT:
+        raise InputError(
+            f"{name}: does not fit {scan}: it leaves out {left_out:.1%} of the brain and adds {added:.1%} elsewhere; "
+            "give this scan's own mask or none, or if the mask is right, multiply the scan by it"
+        )
 
 
 def _size(millimetres: np.ndarray) -> str:

@@ -1,79 +1,114 @@
-"""Finding the brain in a head scan with deepbet (Fisch et al., Computers in Biology and Medicine 2024)."""
+"""Outlining the brain where a survey found it: a network at 2 mm, and then each voxel by its brightness."""
 
-import threading
-import warnings
-
-import nibabel as nib
 import numpy as np
 
-from ptrt.runtime.core.errors import InputError, require
+from ptrt.runtime.imaging import cells
+from ptrt.runtime.imaging.extractor import networks
+from ptrt.runtime.imaging.extractor.inputs import OUTLINE_MM, PRIOR_LIMIT, outline_input
+from ptrt.runtime.imaging.foreground import fill_holes, sparse_sample
+from ptrt.runtime.imaging.geometry import bounding_box, resample
+from ptrt.runtime.imaging.survey import Survey
 
-# deepbet stretches the brain's box to 256 voxels a side, so finer detail only costs memory.
-_MOST_VOXELS = 2**25
-# It would stretch a slab in the same way, and then cuts deep into the cortex.
-_LEAST_EXTENT_MM = 130
-_ONE_AT_A_TIME = threading.Lock()  # each run takes a gigabyte, and sets PyTorch's thread count
-
-
-def strip_skull(voxels: np.ndarray, affine: np.ndarray, threads: int) -> np.ndarray:
-    """A boolean brain mask on the grid of `voxels`, which may have any axis order. `affine` is in millimetres."""
-    to_ras = nib.io_orientation(affine)
-    head = nib.apply_orientation(voxels, to_ras)
-    spacing = np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(to_ras[:, 0])]
-
-    strides = _strides(head.shape, spacing)
-    coarse = _block_means(head, strides)
-    margins = np.ceil((_LEAST_EXTENT_MM / (spacing * strides) - coarse.shape).round(2) / 2).astype(int).clip(0)
-    # Mirror images continue a slab's skull and brain, where zeros would end them at an edge no head has.
-    padded = np.pad(coarse, [(margin, margin) for margin in margins], mode="symmetric")
-
-    mask = _run_deepbet(padded, threads)
-    for axis, (side, stride, margin) in enumerate(zip(head.shape, strides, margins, strict=True)):
-        mask = mask.take(margin + np.minimum(np.arange(side) // stride, coarse.shape[axis] - 1), axis)
-    if not mask.any():
-        raise _no_brain()
-    return nib.apply_orientation(mask, nib.orientations.ornt_transform(nib.io_orientation(np.eye(4)), to_ras))
+MOST_OTHER_TISSUE = 0.12  # of a clean brain's foreground: published masks differ by up to 2 mm all round
+SURELY_A_HEAD = 0.3  # of the foreground, removed
+LEAST_UNLIKE_BRAIN = 0.5
+MOST_SPECKS = 0.003
+LEAST_BRAIN_CELLS = 20
+MOST_UNSURE_SHARE = 0.8
+LEAST_PART = 0.05  # of the largest; a low slab shows the temporal lobes apart from the cerebellum
+MARGIN_CELLS = 2
+LEAST_NEIGHBOURS = 3  # a voxel with fewer is a speck of noise on the surface
+ODDS = np.linspace(-8, 8, 65)
+SHADES = 64
+SETTLING_ROUNDS = 10
+MOST_OVERLAP = 0.15  # noise and a bright rim stay far below this, and a real skull far above
+TRUST = 0.5  # in the network's odds, where the shades tell the two sides apart
+_VOXELS_AT_ONCE = 2**19
 
 
-def _strides(shape: tuple[int, ...], spacing: np.ndarray) -> np.ndarray:
-    """Halve the finest axis until the scan, once padded, is small enough."""
-    strides = np.ones(3, int)
-    while np.prod(np.maximum(shape, _LEAST_EXTENT_MM / spacing) / strides) > _MOST_VOXELS:
-        strides[np.argmin(np.round(spacing * strides, 3))] *= 2
-        if (strides > shape).any():
-            raise _no_brain()
-    return strides
+def shows_a_brain(seen: Survey) -> bool:
+    """Enough of one, and not just a patch that the survey is in two minds about."""
+    found = seen.brain > 0.5
+    sure = seen.brain[found] > 0.9 * seen.coverage[found]
+    return bool(found.sum() >= LEAST_BRAIN_CELLS and 1 - sure.mean() <= MOST_UNSURE_SHARE)
 
 
-def _block_means(head: np.ndarray, strides: np.ndarray) -> np.ndarray:
-    """Finite float32 means, taken without a full-size copy. A partial block at the end is left out."""
-    shape = tuple(head.shape // strides)
-    total = np.zeros(shape, np.float32)
-    for offset in np.ndindex(*strides):
-        corners = zip(offset, shape, strides, strict=True)
-        part = head[tuple(slice(start, side * stride, stride) for start, side, stride in corners)]
-        np.add(total, part, out=total, where=np.isfinite(part))
-    total /= strides.prod()
-    return total
+def strip(
+    volume: np.ndarray, foreground: np.ndarray, spacing: np.ndarray, seen: Survey, threads: int = 1
+) -> np.ndarray | None:
+    """The brain's mask, which is empty if there is no brain. None if the foreground is a clean brain already."""
+    is_speckled = seen.specks > MOST_SPECKS
+    if seen.other_tissue <= MOST_OTHER_TISSUE and not is_speckled:
+        return None
+    if not shows_a_brain(seen):
+        return np.zeros_like(foreground)
+    mask = outline(volume, foreground, spacing, seen, threads)
+    return mask if is_speckled or _removes_other_tissue(mask, volume, foreground) else None
 
 
-def _run_deepbet(head: np.ndarray, threads: int) -> np.ndarray:
-    """Call the two steps that work on a RAS array, since deepbet's own entry point copies the scan many times."""
-    with _ONE_AT_A_TIME, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # its models are TorchScript, which PyTorch now calls deprecated
-        deepbet = require("deepbet", "strip", "skull stripping")
-        torch = require("torch", "strip", "skull stripping")
-        previous = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        try:
-            extraction = deepbet.BrainExtraction(no_gpu=True)
-            try:
-                return extraction.postprocess(extraction.run_model(head) > 0.5)
-            except (AssertionError, ValueError) as error:  # how it says that one of its two passes found nothing
-                raise _no_brain() from error
-        finally:
-            torch.set_num_threads(previous)
+def _removes_other_tissue(mask: np.ndarray, volume: np.ndarray, foreground: np.ndarray) -> bool:
+    """Bone, fat and noise are darker or brighter than brain. A shell that is neither is an unusual brain's cortex."""
+    values, inside, tissue = map(sparse_sample, (volume, mask, foreground))
+    kept, removed = values[tissue & inside], values[tissue > inside]
+    share = removed.size / max(kept.size + removed.size, 1)
+    if not MOST_OTHER_TISSUE < share < SURELY_A_HEAD:
+        return share > MOST_OTHER_TISSUE
+    low, high = np.percentile(kept, [5, 99])
+    return bool(np.mean((removed < low) | (removed > high)) > LEAST_UNLIKE_BRAIN)
 
 
-def _no_brain() -> InputError:
-    return InputError("skull stripping found no brain; check that this is a head scan, or pass --mask")
+def outline(volume: np.ndarray, foreground: np.ndarray, spacing: np.ndarray, seen: Survey, threads: int) -> np.ndarray:
+    """The brain's mask. Takes the arrays that were surveyed, in which the survey must have found some brain."""
+    found = seen.brain > 0.5
+    kept = fill_holes(cells.large_parts(found, LEAST_PART))
+    # Ventricles can be as dark as air, and then the survey has nothing to say of them.
+    share = np.select([found & ~kept, cells.neighbours(kept) == 6], [0, 1], seen.brain).clip(1e-3, 1 - 1e-3)
+    prior = np.log(share / (1 - share)).clip(-1.5 * PRIOR_LIMIT, 1.5 * PRIOR_LIMIT)
+
+    sides = np.array(volume.shape)
+    ends = np.array([(part.start, part.stop) for part in bounding_box(kept, MARGIN_CELLS)]).T * sides / kept.shape
+    start, stop = np.floor(ends[0]).astype(int), np.ceil(ends[1]).astype(int)
+    box = tuple(map(slice, start, stop))
+    volume, foreground = volume[box], foreground[box]
+    counts = cells.cell_counts(volume.shape, spacing, OUTLINE_MM)
+    prior = cells.interpolated(prior, dict(enumerate(map(cells.centres, counts, start / sides, stop / sides))))
+
+    values, tissue = (cells.picked(array, np.minimum(volume.shape, 3 * counts)) for array in (volume, foreground))
+    low, high = cells.tissue_range(values, tissue)
+    image = resample(cells.brightness(values, tissue, low, high), tuple(counts))
+    del values, tissue
+    median = max(float(np.median(image[prior >= min(prior.max(), 0)])), 1e-3)
+    odds = networks.cell_odds("outliner", outline_input(image / median, prior), threads)
+
+    settled = _settled(odds, volume, foreground, low, min(high, low + 4 * median * (high - low)))
+    mask = np.zeros(sides, bool)
+    mask[box] = fill_holes(cells.neighbours(settled) >= LEAST_NEIGHBOURS)
+    return mask
+
+
+def _settled(odds: np.ndarray, volume: np.ndarray, foreground: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Decide each voxel by the network's odds and by its shade, so that a sharp edge is followed exactly."""
+    kinds = np.empty(volume.shape, np.uint16)
+    counts = np.zeros(ODDS.size * SHADES)
+    z, y, x = map(cells.centres, volume.shape)
+    steps = ((odds - ODDS[0]) / (ODDS[1] - ODDS[0]) + 0.5).astype(np.float32)
+    planes = max(1, _VOXELS_AT_ONCE // (y.size * x.size))
+    for part in (slice(first, first + planes) for first in range(0, z.size, planes)):
+        step = cells.interpolated(steps, {0: z[part], 2: x, 1: y}).clip(0, ODDS.size - 1).astype(np.uint16)
+        shade = np.sqrt(cells.brightness(volume[part], foreground[part], low, high)) * (SHADES - 2)
+        kinds[part] = step * SHADES + shade.astype(np.uint16) + foreground[part]
+        counts += np.bincount(kinds[part].ravel(), minlength=counts.size)
+    return (_posterior(counts.reshape(-1, SHADES)) > 0).ravel()[kinds]
+
+
+def _posterior(counts: np.ndarray) -> np.ndarray:
+    """Learn the shades on each side of the edge by expectation-maximisation, and use them if they hardly overlap."""
+    near = np.abs(ODDS[:, None]) < ODDS[-1]
+    beyond = near | ((ODDS[:, None] < 0) & (np.arange(SHADES) > 0))  # whatever lies further out, but for background
+    prior = posterior = np.broadcast_to(ODDS[:, None], counts.shape)
+    for _ in range(SETTLING_ROUNDS):
+        is_brain = 1 / (1 + np.exp(-posterior))
+        inner, outer = ((counts * side).sum(axis=0) + 1e-3 for side in (near * is_brain, beyond * (1 - is_brain)))
+        inner, outer = inner / inner.sum(), outer / outer.sum()
+        posterior = TRUST * prior + near * np.log(inner / outer)
+    return posterior if np.minimum(inner, outer).sum() < MOST_OVERLAP else prior

@@ -1,0 +1,1 @@
+"""The brain extractor: three small networks, and what they are shown."""

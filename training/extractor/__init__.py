@@ -1,0 +1,1 @@
+"""Training the brain extractor: `python -m ptrt.training.extractor --help`."""
