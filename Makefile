@@ -51,6 +51,6 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(PIP) $(TEST_TORCH)
-	$(PIP) $(TEST_GPU_TOOLS) '.[dev,bench,dicom,strip,cluster]'
+	$(PIP) $(TEST_GPU_TOOLS) '.[dev,bench,dicom,cluster]'
 	$(PIP) --no-deps -e .
 	touch $@

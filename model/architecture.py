@@ -46,7 +46,6 @@ class Architecture:
         def levels(fields: dict[str, list[int]] | None) -> Levels | None:
             return Levels(**{name: tuple(values) for name, values in fields.items()}) if fields else None
 
-        parts = {name: levels(stored[name]) for name in ("encoder", "denoiser")}
-        names = {name: tuple(stored[name]) for name in ("tasks", "labels") if name in stored}
-        fields: dict[str, Any] = {**stored, **parts, **names}
-        return cls(**fields)
+        parts: dict[str, Any] = {name: levels(stored[name]) for name in ("encoder", "denoiser")}
+        names: dict[str, Any] = {name: tuple(stored[name]) for name in ("tasks", "labels") if name in stored}
+        return cls(**{**stored, **parts, **names})

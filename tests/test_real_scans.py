@@ -1,7 +1,6 @@
 """The bundled model on real scans, which PTRT_TEST_DATA and PTRT_TEST_FORMATS name."""
 
 import re
-import sys
 from itertools import product
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.exams import read_real_exam
 from ptrt.runtime.catalogue.subjects import find_subjects
-from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, UNENHANCED, Task, without_agent
+from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task, without_agent
 from ptrt.runtime.formats.sources import read_source
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.brain import find_brain
@@ -153,19 +152,6 @@ def test_spline_ringing_is_not_tissue(z_scored, subject):
     assert brain.mask.sum() == pytest.approx(np.count_nonzero(t1.dataobj), rel=0.08)
 
 
-@pytest.mark.parametrize("contrast", UNENHANCED)
-@pytest.mark.parametrize(
-    "slab", [np.s_[:], np.s_[..., 4:8], np.s_[..., 12:15], np.s_[..., 17:21], np.s_[:, 70:160], np.s_[80:125]]
-)
-def test_a_head_without_the_extra_is_refused_with_both_remedies(contrast, slab, real_data, monkeypatch):
-    monkeypatch.setitem(sys.modules, "deepbet", None)
-    for module in [name for name in sys.modules if name.startswith("deepbet.")]:
-        monkeypatch.setitem(sys.modules, module, None)
-    head = nib.load(path_of(real_data / "head/TCGA-FG-6692", contrast)).slicer[slab]
-    with pytest.raises(InputError, match=r"whole head.*--mask.*strip"):
-        find_brain(read_scan(head))
-
-
 def test_a_mask_in_another_axis_order_cuts_the_skull_away(synthesizer, subject):
     t1 = nib.load(path_of(subject, "t1"))
     voxels = t1.get_fdata(dtype=np.float32)
@@ -197,5 +183,4 @@ def test_public_pairs_and_mirrored_files(synthesizer, format_samples):
     assert np.array_equal(run("air.hdr.gz"), run("air2.hdr.gz"))
     with pytest.raises(InputError, match="series of volumes"):
         run("5D_small.nii")
-    pytest.importorskip("deepbet")
     assert np.array_equal(run("avg152T1_LR_nifti.nii.gz"), run("avg152T1_RL_nifti.nii.gz"))

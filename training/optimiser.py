@@ -83,7 +83,7 @@ class Optimiser:
         self.momenta = [torch.zeros(len(group), *group[0].shape, device=self.device) for group in self.groups]
         self.adam_rate, self.slot_rate = (torch.zeros((), device=self.device) for _ in range(2))
         slots = {parameter for name, parameter in model.named_parameters() if name.endswith("slot_weight")}
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in others if p not in slots]},
             {"params": [p for p in others if p in slots], "lr": self.slot_rate},
         ]

@@ -15,7 +15,7 @@ DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
 # Those that decide how fast, and on x86 how exact, the CPU back end is. The last four are Arm's.
 CPU_FEATURES = ("avx2", "fma", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimd", "asimddp", "i8mm", "sve")
 LIBRARIES = re.compile(
-    r"ptrt|numpy|nibabel|llvmlite|onnx|onnxruntime(-\w+)?|torch|triton|cuda-bindings|tensorrt(-rtx)?(-cu\d+)?|pydicom|deepbet"
+    r"ptrt|numpy|nibabel|llvmlite|onnx|onnxruntime(-\w+)?|torch|triton|cuda-bindings|tensorrt(-rtx)?(-cu\d+)?|pydicom|simpleitk"
 )
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging import plausibility
-from ptrt.runtime.imaging.foreground import fill_holes, find_foreground
+from ptrt.runtime.imaging.foreground import fill_holes, find_foreground, sparse_sample
 from ptrt.runtime.imaging.geometry import Box, axial_spacing, axial_view, bounding_box
 from ptrt.runtime.imaging.intensity import Levels, brain_levels
 from ptrt.runtime.imaging.scan import Scan, same_grid
@@ -14,6 +14,7 @@ from ptrt.runtime.imaging.stripping import MOST_OTHER_TISSUE, MOST_SPECKS, shows
 from ptrt.runtime.imaging.survey import Survey, survey
 
 MIN_FURTHER_COVERAGE = 0.2
+PADDING_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def brain_within(scan: Scan, first: Brain) -> Brain:
     plausibility.check_not_wrapped(scan)
     volume = axial_view(scan.voxels, scan.affine)[first.box]
     mask = axial_view(find_foreground(scan.voxels), scan.affine)[first.box] & first.mask
+    if np.mean(sparse_sample(volume)[sparse_sample(first.mask)] == 0) > PADDING_SHARE:
+        mask &= volume != 0  # resampling fills what it did not cover with zero, whatever the background was
     if not np.array_equal(mask, first.mask):
         mask = fill_holes(mask) & first.mask
     share = np.count_nonzero(mask) / np.count_nonzero(first.mask)

@@ -108,7 +108,7 @@ def _with_rim(brain: Brain, wanted: np.ndarray) -> Brain:
     if brain.mask is wanted:
         return brain
     values, mask, missing = brain.values(), brain.mask.copy(), np.argwhere(wanted & ~brain.mask)
-    missing = missing[brain.mask.any(axis=(1, 2))[missing[:, 0]]]
+    missing = missing[np.asarray(brain.mask.any(axis=(1, 2)))[missing[:, 0]]]
     steps = np.array([[0, 0, 1], [0, 0, -1], [0, 1, 0], [0, -1, 0]])
     for _ in range(max(1, round(RIM_MM / brain.spacing[1:].max()))):
         around = tuple(np.moveaxis((missing[:, None] + steps).clip(0, np.subtract(mask.shape, 1)), -1, 0))

@@ -1,6 +1,7 @@
 """The model's grid for one scan: from a brain to its slices, and from the model's answer back to the scan's voxels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine
@@ -31,6 +32,8 @@ class Grid:
         side = 0 if network.croppable else WHOLE_SLICE_SIDE
         footprint = mask.view(np.uint8).sum(axis=0, dtype=np.uint16)
         rows, columns = (_place(footprint.sum(axis=axis), network.stride, side) for axis in (1, 0))
+        self._on_grid: tuple[Any, ...]
+        self._on_canvas: tuple[Any, ...]
         self._on_grid, self._on_canvas = ((..., rows[part], columns[part]) for part in (0, 1))
         if footprint[self._on_grid].sum() < (1 - MAX_STRAY_SHARE) * footprint.sum():
             raise InputError(f"{scan.name}: has tissue far from the brain; give a brain mask with --mask")
@@ -58,10 +61,7 @@ class Grid:
 
     def in_the_world(self, place: tuple[float, float, float]) -> list[float]:
         """From [z, y, x] on the canvas to RAS millimetres."""
-        shifts = [
-            0,
-            *(kept.start - placed.start for kept, placed in zip(self._on_grid[1:], self._on_canvas[1:], strict=True)),
-        ]
+        shifts = [0, *(self._on_grid[axis].start - self._on_canvas[axis].start for axis in (1, 2))]
         in_box = (np.add(place, shifts) + 0.5) * self._mask.shape / self._model_mask.shape - 0.5
         return apply_affine(box_affine(self._affine, self._shape, self._box), in_box[::-1]).round(1).tolist()
 

@@ -50,7 +50,7 @@ def with_forms(qform, sform, unit="mm", scale=1.0):
 
 
 def big_endian():
-    return nib.Nifti1Image(VOXELS, CLEAN.affine, nib.Nifti1Header(endianness=">"), dtype=">i2")
+    return nib.Nifti1Image(VOXELS.astype(">i2"), CLEAN.affine, nib.Nifti1Header(endianness=">"), dtype=">i2")
 
 
 def rescaled():
@@ -86,9 +86,9 @@ VARIANTS = {
     "NIfTI-2": image(VOXELS, nib.Nifti2Image),
 }
 
-# These change voxels, or round them differently. The others hold the very same numbers.
+# These change voxels or their spacing, or round them differently. The others hold the very same numbers.
 ALTERED = {"near 1e-7", "near 1e7", "extreme voxels", "a stray voxel in the air", "negative voxels"}
-ALTERED |= {"NaN and infinity in the brain", "z-scored brain", "z-scored volume", "offset", "two backgrounds"}
+ALTERED |= {"NaN and infinity in the brain", "z-scored brain", "z-scored volume", "offset", "two backgrounds", "shear"}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

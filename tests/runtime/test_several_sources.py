@@ -154,6 +154,12 @@ def test_the_command_takes_further_scans_by_name_or_by_word(ptrt, tmp_path, t2_f
     assert "pass --to flair" in ptrt("synth", "t1.nii.gz", "flair.nii.gz", status=2, cwd=tmp_path).stderr
 
 
+def test_zeros_that_pad_a_source_with_another_background_are_not_tissue(t2_from):
+    lower = np.arange(BRAIN.shape[2]) < 8
+    padded = changed("flair", lambda voxels: (voxels - 5000) * lower)
+    assert any("the FLAIR covers 6" in note for note in t2_from("t1", flair=padded).notes)
+
+
 def test_a_preview_shows_a_source_of_another_grid_as_it_was_placed(t2_from):
     results = [t2_from("t1", flair=flair) for flair in (SCANS["flair"], SCANS["flair"].slicer[4:, 3:])]
     pictures = [np.asarray(Image.open(BytesIO(result.preview())), float) for result in results]
