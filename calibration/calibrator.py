@@ -49,7 +49,7 @@ def calibrate(folder: Path, data: Path, *, threads: int = 1, say: Callable[[str]
         for kind, build in BUILDERS.items():
             layers = FloatLayers(build, bundle.network.context_slices // 2)
             floats[kind] = kept = dict(zip(tasks, pool.map(layers.of, (fits[task][0] for task in tasks)), strict=True))
-            draft.add_graphs(kind, ((t, [OnnxBlueprint(layers.built(f, kept[t])) for f in fits[t]]) for t in tasks))  # noqa: B023
+            draft.add_graphs(kind, ((t, [OnnxBlueprint(layers.built(f, kept[t])) for f in fits[t]]) for t in tasks))
         try:
             fused = pool.map(
                 lambda t: [FusedBlueprint(fused_graph(f.graph, f.ranges, f.weights)) for f in fits[t]], tasks

@@ -71,8 +71,8 @@ _SCANNER = (
     | _T1_SEQUENCES
 )
 PROCESSING = _set(
-    "processed bet raw brain skull stripped skullstripped ss defaced normalized normalised norm n4 unbiased bias corrected reg "
-    "coreg registered resampled preproc preprocessed masked"
+    "bet raw brain skull stripped skullstripped ss defaced normalized normalised norm n4 unbiased bias corrected reg "
+    "coreg registered resampled preproc preprocessed processed masked"
 )
 _RELATIONS = _set("from in on onto to reg coreg registered")
 _REFERENCE_TAIL = _set("c ce gd space")

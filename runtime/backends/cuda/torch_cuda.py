@@ -50,7 +50,7 @@ class TorchCudaBackend(ReplayBackend):
                 run()
 
         try:
-            run()  # uploads this task's kernels and biases, which must not land in the pool, where graphs would overwrite them
+            run()  # uploads this task's constants, which must not land in the pool, where graphs would overwrite them
             enqueue()  # the pool's blocks split differently once it is full, and capture must not make it grow
         except Exception as error:  # Triton's compiler and PyTorch's allocator raise many types
             cause = " ".join(str(error).split())[:300]

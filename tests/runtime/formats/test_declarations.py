@@ -28,7 +28,8 @@ NAMES = {
         t1_mit_KM T1_avec_gado T1_con_contraste T1_mdc T1增强 T1_контраст sub-01_acq-gad_run-1_T1w sub-01_ce-dotarem_T1w
         sub-01_acq-post_T1w sub-01_acq-mpragePostGad_T1w sub-01_acq-3dgad_T1w post_contrast_T1 AX_POST_T1 Ax_+C_T1
         t1c_bet_normalized t1_gd_native t1ce/A T1_post/A_t1 t1_w_contrast""",
-    "t2": "A_t2 A-t2w sub-t1_T2w t2_tse_tra eT2W_TSE t2_reg_to_t1 t2_to_t1 B_t2_t1space t2_in_t1_space sub-01_ce-gad_T2w t2/A T1/t2",
+    "t2": "A_t2 A-t2w sub-t1_T2w t2_tse_tra eT2W_TSE t2_reg_to_t1 t2_to_t1 B_t2_t1space "
+    "t2_in_t1_space sub-01_ce-gad_T2w t2/A T1/t2",
     "flair": "flair_space-T1w B_flair_t1space "
     "A_FLAIR A-t2f A_T2_FLAIR T2FLAIR FLAIR_T2 t2_tirm_tra_dark-fluid P1_fla_bet FLAIR3D 7_Ax_T2_FLAIR/x",
     None: "patient1 set1 test2 study_t1/A A_seg A_t1_brain_mask PD_01 T1001",
