@@ -24,7 +24,7 @@ class TorchCudaBackend(ReplayBackend):
             from ptrt.runtime.backends.cuda.triton_conv import fuse
 
             super().__init__(bundle, settings, gpu)
-            self._model = fuse(load_torch_model(bundle), self._torch.device("cuda", 0))
+            self._model: Any = fuse(load_torch_model(bundle), self._torch.device("cuda", 0))
         self._pools: dict[int, Any] = {}
 
     def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
