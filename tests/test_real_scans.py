@@ -1,6 +1,7 @@
 """The bundled model on real scans, which PTRT_TEST_DATA and PTRT_TEST_FORMATS name."""
 
 import re
+from contextlib import closing
 from itertools import product
 from pathlib import Path
 
@@ -10,8 +11,7 @@ import pytest
 from scipy import ndimage
 
 from ptrt.runtime import InputError
-from ptrt.runtime.backends.base import Settings
-from ptrt.runtime.backends.registry import open_backend
+from ptrt.runtime.backends.selection import Selector
 from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.exams import read_real_exam
@@ -68,8 +68,9 @@ def test_every_task_scores_within_half_a_point_of_the_card(real_data):
         middles.append(
             {name: (m.slices.select(at), exam.grid.on_canvas(m.brain.values())[at[0]]) for name, m in members.items()}
         )
-    with open_backend("cpu", bundle, Settings("int8")) as backend:
+    with closing(Selector(bundle, "cpu", None, 1, None, print)) as selector:
         for task, middle in product(ALL_TASKS, middles):
+            backend = selector.choose(task, noisy=False).backend
             first, *further = (middle[source][0] for source in task.sources)
             made = backend.run(joined(first, further, first.mask), task)[0].clip(min=1e-3) * first.mask[0]
             scores[task].append(mid_slice_scores(volume(made), volume(middle[task.target][1]))["mid_ssim"])

@@ -17,6 +17,7 @@ from ptrt.training.task_terms import TaskTerms
 MUON_MOMENTUM = 0.95
 MUON_MIN_CHANNELS = 16
 ADAM_SHARE_OF_MUON_RATE = 0.15
+BOOSTED_RATE = 0.002  # the gains of task constants suit fine-tuning, and shrink as the rate rises above this
 SLOT_RATE_GAIN = 3.0  # few steps draw any one source of any one target
 SIDE_WEIGHT = 0.05  # small, so that it takes little of the norm that gradients are clipped to
 EMA_DECAY = 0.999
@@ -70,9 +71,9 @@ class Optimiser:
         others: list[Tensor] = []
         shape = recipe.architecture
         by_task = [p for name, p in model.named_parameters() if name.endswith(("task_bias", "task_weight"))]
-        self.terms = None
+        self.terms, self._boost = None, min(1.0, BOOSTED_RATE / recipe.learning_rate)
         if shape.task_kernels and by_task:
-            self.terms = TaskTerms(by_task, [Task.from_key(key) for key in shape.tasks])
+            self.terms = TaskTerms(by_task, [Task.from_key(key) for key in shape.tasks], self._boost)
             others.append(self.terms.change)
         for parameter in self.parameters:
             if self.terms and any(parameter is row for row in by_task):
@@ -97,7 +98,7 @@ class Optimiser:
         rate = share * self.recipe.learning_rate
         self.rate.fill_(rate)
         self.adam_rate.fill_(rate * ADAM_SHARE_OF_MUON_RATE if self.groups else rate)
-        self.slot_rate.copy_(self.adam_rate * SLOT_RATE_GAIN)
+        self.slot_rate.copy_(self.adam_rate * max(1.0, self._boost * SLOT_RATE_GAIN))
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a resumed run must restore, by name. Copy into these to restore it."""

@@ -16,13 +16,14 @@ class TaskTerms:
     A step draws few of the tasks, so rows that learnt alone would learn slowly. The model keeps only the sums.
     """
 
-    def __init__(self, rows: list[Tensor], tasks: list[Task]) -> None:
+    def __init__(self, rows: list[Tensor], tasks: list[Task], boost: float = 1.0) -> None:
         def terms(task: Task) -> list[str]:
             first, *further = task.sources
             return [task.key, f"to {task.target}", f"from {first}", *(f"with {s} to {task.target}" for s in further)]
 
         self.rows, names = rows, sorted({term for task in tasks for term in terms(task)})
         self._members = rows[0].new_tensor([[name in terms(task) for name in names] for task in tasks])
+        self._gains = [max(1.0, boost * (BIAS_GAIN if row.ndim == 2 else KERNEL_GAIN)) for row in rows]
         self._sizes = [row[0].numel() for row in rows]
         self.change = rows[0].new_zeros(len(names), sum(self._sizes))
         """What the optimiser steps. It is zero between steps."""
@@ -32,6 +33,6 @@ class TaskTerms:
 
     def apply(self) -> None:
         changes = (self._members @ self.change).split(self._sizes, dim=1)
-        for row, change in zip(self.rows, changes, strict=True):
-            row.add_(change.reshape(row.shape), alpha=BIAS_GAIN if row.ndim == 2 else KERNEL_GAIN)
+        for row, change, gain in zip(self.rows, changes, self._gains, strict=True):
+            row.add_(change.reshape(row.shape), alpha=gain)
         self.change.zero_()

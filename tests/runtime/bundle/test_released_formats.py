@@ -8,6 +8,8 @@ import pytest
 from phantoms import phantom
 
 from ptrt.runtime import Synthesizer
+from ptrt.runtime.backends.cpu.compiler import host_targets
+from ptrt.runtime.backends.cpu.layout import AVX2
 from ptrt.runtime.bundle.manifest import FORMAT_VERSION, Bundle
 
 pytestmark = pytest.mark.plain_install
@@ -23,6 +25,12 @@ def released(request, tmp_path):
 def test_a_bundle_gives_the_answers_that_its_release_stored(released, path):
     if path[0] == "torch":
         pytest.importorskip("torch")
+    if (
+        path[1] == "int8"
+        and host_targets() == (AVX2,)
+        and "t1-t2.fused" not in Bundle(released / "bundle").manifest["graphs"]
+    ):
+        pytest.skip("without VNNI, ONNX Runtime's sums saturate on this graph, and its own release refuses it too")
     with Synthesizer(released / "bundle", backend=path[0], precision=path[1]) as synthesizer:
         for samples in (None, 2):
             result = synthesizer.run(phantom("t1", seed=9), source="t1", samples=samples)
