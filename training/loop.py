@@ -182,12 +182,12 @@ def samplers(split: Split, recipe: Recipe, device: torch.device, seed: int) -> t
 @torch.no_grad()
 def activation_peak(model: Any, sampler: Sampler) -> float:
     """The largest intermediate value on real slices, with the sampler's noise on."""
+    batches = [batch for task in range(len(sampler.tasks)) for batch in validation_batches(sampler, task)[:1]]
     with PeakRecorder() as recorder:
-        for task in range(len(model.architecture.tasks)):
-            for batch in validation_batches(sampler, task)[:1]:
-                stack = batch.stack[: max(1, PEAK_SLICES // len(sampler.tasks))]
-                noise = torch.randn(len(stack), model.architecture.steps, *stack.shape[2:])
-                model(stack, batch.task, noise.to(sampler.device))
+        for batch in batches:
+            stack = batch.stack[: max(1, PEAK_SLICES // len(sampler.tasks))]
+            noise = torch.randn(len(stack), model.architecture.steps, *stack.shape[2:])
+            model(stack, batch.task, noise.to(sampler.device))
     return recorder.peak
 
 

@@ -129,7 +129,7 @@ def test_the_caller_outranks_the_name_and_the_image_checks_both():
 
 
 def test_running_out_of_memory_is_one_line_and_spoils_nothing(synthesizer, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(OutOfMemory, match=r"^the image: ran out of memory"):
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemory, match=r"^[^\n]+: ran out of memory; [^\n]+$"):
         patch.setattr(CpuBackend, "_compute", lambda *_: np.empty(2**60, np.uint8))
         synthesizer.run(SCANS[0], source="t1")
     assert synthesizer.run(SCANS[0], source="t1").target == "t2"

@@ -154,4 +154,4 @@ def test_two_processes_on_a_cold_cache_build_once(tmp_path, first_is_killed):
             assert waiting.startswith("Waiting for another process")
             assert second.communicate("\n")[0].split()[-1] == ("1" if first_is_killed else "0")
     (entry,) = tmp_path.glob("*.engine")
-    assert b"fp16.onnx" in EngineCache(tmp_path, print).read(entry.name)
+    assert b'"serial": 1' in EngineCache(tmp_path, print).read(entry.name)
