@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from itertools import product
 
 import pytest
 from fake_gpu import FakeGpu, assert_mixed, onnx_network, random_slices
@@ -71,9 +72,11 @@ def test_it_answers_the_probe_with_the_graph_of_its_precision(machine, precision
 
 
 def test_six_engines_serve_every_task_by_refitting(machine):
-    trt = machine.install(rtx=True)
-    built = prebuild.build_engines(Bundle(), arch="sm_86", engines=machine.engines)
-    assert (len(built), len({one.path for one in built}), len(trt.builds)) == (56, 6, 6)
+    trt = machine.install()
+    with machine.open() as backend:
+        for task, noisy in product(backend.network.tasks, (False, True)):
+            backend.store.engine(backend.graph(task, noisy))
+    assert (len(trt.builds), len(trt.refits), len(list(machine.engines.glob("*.engine")))) == (6, 50, 6)
 
 
 def test_a_refitted_engine_answers_its_own_task_and_leaves_the_others_theirs(machine):
@@ -209,7 +212,7 @@ def test_rtx_builds_for_the_gpu_at_hand(machine, capability, failing, asked):
     trt = machine.install(rtx=True)
     trt.failing = failing
     machine.run(capability=capability)
-    assert [(build.capability, build.flags) for build in trt.builds] == [(asked, {"user allocation", "refit"})]
+    assert [(build.capability, build.flags) for build in trt.builds] == [(asked, {"user allocation"})]
 
 
 def test_an_engine_built_ahead_is_found_in_a_carried_cache(machine, tmp_path):

@@ -53,17 +53,18 @@ class Profile(NamedTuple):
         return cls(inputs, batch * (32 if network.croppable else 1024) * MIB)
 
 
-def built_from(bundle: Bundle, graph: Graph) -> Graph:
-    """Tasks that share a template share its FP16 engine. TensorRT builds INT8 scales into its choice of kernels."""
-    return bundle.template(graph) if graph.kind == FP16 else graph
+def is_refittable(library: Library, bundle: Bundle, graph: Graph) -> bool:
+    """INT8 scales are built into the choice of kernels, and TensorRT-RTX builds no refittable engine without a GPU."""
+    return graph.kind == FP16 and not library.is_rtx and "row" in bundle.measured(graph)
 
 
-def is_refittable(bundle: Bundle, graph: Graph) -> bool:
-    return graph.kind == FP16 and "row" in bundle.measured(graph)
+def built_from(library: Library, bundle: Bundle, graph: Graph) -> Graph:
+    """Tasks that share a template share its engine, where that can be refitted."""
+    return bundle.template(graph) if is_refittable(library, bundle, graph) else graph
 
 
 def engine_name(library: Library, target: Target, bundle: Bundle, graph: Graph, profile: Profile) -> str:
-    graph, template = built_from(bundle, graph), bundle.template(graph)
+    graph, template = built_from(library, bundle, graph), bundle.template(graph)
     hashes = [bundle.manifest["files"].get(name) for name in (template.file, template.table, TENSOR_FILES[graph.kind])]
     # TensorRT-RTX compiles its kernels on the machine that runs them, so its plans need only the architecture.
     machine = None if library.is_rtx else _machine(target)

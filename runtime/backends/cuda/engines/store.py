@@ -49,7 +49,7 @@ class EngineStore:
         if graph not in self._engines:
             kernels = self.cache.read(kernels_name(self.name(graph), self.target)) if self.library.is_rtx else None
             engine = self._fetch(graph, lambda plan: Engine(self.library, plan, kernels))
-            if built_from(self._bundle, graph) != graph:
+            if built_from(self.library, self._bundle, graph) != graph:
                 with ExitStack() as on_failure, self._bundle.on_disk(graph) as file:
                     on_failure.callback(engine.close)
                     engine.refit(file)
@@ -63,7 +63,7 @@ class EngineStore:
 
     def _fetch(self, graph: Graph, load: Callable[[bytes], Loaded]) -> Loaded:
         """`load` raises BackendUnavailable for a plan that it cannot use, which is then built again, once."""
-        name, graph = self.name(graph), built_from(self._bundle, graph)
+        name, graph = self.name(graph), built_from(self.library, self._bundle, graph)
         rejected: set[bytes | None] = set()
 
         def from_cache() -> Loaded | None:
@@ -81,7 +81,7 @@ class EngineStore:
                 return loaded
             self._announce(graph, again=bool(rejected))
             timings = timings_name(self.library, self.target)
-            settings = self._profile(graph), self.cache.read(timings), is_refittable(self._bundle, graph)
+            settings = self._profile(graph), self.cache.read(timings), is_refittable(self.library, self._bundle, graph)
             with self._bundle.on_disk(graph) as file:
                 built = build_plan(self.library, self.target, file, *settings)
             loaded = load(built.plan)
