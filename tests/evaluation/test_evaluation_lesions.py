@@ -128,7 +128,7 @@ def depth_outside():
     ("outside", "message"),
     [
         (lambda depth: np.select([depth <= 6, depth <= 12], [30, 1200]), "shows a skull"),
-        (lambda depth: 1400 * (depth <= 4), "is a rim"),
+        (lambda depth: 1400 * (depth <= 4), "(is a rim|more than a brain)"),
         (lambda depth: np.random.default_rng(0).rayleigh(30, depth.shape), "background is not zero"),
     ],
 )
