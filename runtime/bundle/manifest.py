@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptrt.runtime.bundle.graphs import FP32, TENSOR_FILES, Graph
-from ptrt.runtime.core.errors import BundleError, OutputError
+from ptrt.runtime.core.errors import BundleError
+from ptrt.runtime.core.files import temporary_files
 from ptrt.runtime.core.network import DEVIATION, IMAGE, Network
 from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task
 
@@ -96,13 +96,8 @@ class Bundle:
     def on_disk(self, graph: Graph) -> Iterator[Path]:
         """The graph as a file with its tensors beside it, in a folder that lasts as long as the block."""
         content = self.content(graph)
-        with tempfile.TemporaryDirectory(prefix="ptrt-") as folder:
-            try:
-                for name, part in {graph.file: content.graph, **content.tensors}.items():
-                    Path(folder, name).write_bytes(part)
-            except OSError as error:
-                raise OutputError(f"{folder}: cannot write ({error.strerror}); free space or set TMPDIR") from error
-            yield Path(folder, graph.file)
+        with temporary_files({graph.file: content.graph, **content.tensors}) as folder:
+            yield folder / graph.file
 
     def damaged(self, name: str, cause: str) -> BundleError:
         return BundleError(f"{self.folder / name}: the bundle is damaged ({cause}); copy, install or export it again")

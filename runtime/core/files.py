@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,18 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             path.rename(replaced)
         staged.rename(path)
         shutil.rmtree(replaced, ignore_errors=True)
+
+
+@contextmanager
+def temporary_files(contents: Mapping[str, bytes]) -> Iterator[Path]:
+    """A folder that holds these files for as long as the block lasts."""
+    with tempfile.TemporaryDirectory(prefix="ptrt-", ignore_cleanup_errors=True) as folder:
+        try:
+            for name, content in contents.items():
+                Path(folder, name).write_bytes(content)
+        except OSError as error:
+            raise OutputError(f"{folder}: cannot write ({error.strerror}); free space or set TMPDIR") from error
+        yield Path(folder)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -1,10 +1,13 @@
 """ONNX Runtime, quiet and with its telemetry off."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 from typing import Any
+
+from ptrt.runtime.core.files import temporary_files
 
 
 @cache
@@ -17,19 +20,30 @@ def onnxruntime() -> ModuleType:
     return library
 
 
-def session_options(threads: int = 1, tensors: Mapping[str, bytes] | None = None) -> Any:
-    """`tensors` holds the files that the graph refers to. They must outlive the making of the session."""
+def session_options(threads: int = 1) -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads  # left unset, it pins threads, which fails under SLURM
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    if tensors:
-        contents = list(tensors.values())
-        options.add_external_initializers_from_files_in_memory(list(tensors), contents, list(map(len, contents)))
     return options
 
 
+@contextmanager
+def loadable(model: bytes, tensors: Mapping[str, bytes] | None, options: Any) -> Iterator[bytes | str]:
+    """What to open a session from, for a graph that refers to the files in `tensors`."""
+    if not tensors:
+        yield model
+    elif hasattr(options, "add_external_initializers_from_files_in_memory"):
+        contents = list(tensors.values())
+        options.add_external_initializers_from_files_in_memory(list(tensors), contents, list(map(len, contents)))
+        yield model
+    else:  # release 1.23, the last for Python 3.10, reads them only from disk
+        with temporary_files({"graph.onnx": model, **tensors}) as folder:
+            yield str(folder / "graph.onnx")
+
+
 def cpu_session(model: bytes, tensors: Mapping[str, bytes] | None = None, threads: int = 1) -> Any:
-    options = session_options(threads, tensors)
+    options = session_options(threads)
     options.enable_mem_pattern = False  # planned per shape, and nearly every slice has its own
-    return onnxruntime().InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    with loadable(model, tensors, options) as source:
+        return onnxruntime().InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -15,7 +15,7 @@ from ptrt.runtime.backends.cuda.replay import Bucket, Lane, Launch, ReplayBacken
 from ptrt.runtime.backends.cuda.starting import starting
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import BackendUnavailable, PtrtError
-from ptrt.runtime.core.onnx_sessions import onnxruntime, session_options
+from ptrt.runtime.core.onnx_sessions import loadable, onnxruntime, session_options
 
 PROVIDER = "CUDAExecutionProvider"
 SWAP = "run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]' cuda-bindings`"
@@ -68,8 +68,7 @@ class OnnxCudaBackend(ReplayBackend):
             raise self._refusal(bucket, " ".join(str(error).split())) from error
 
     def _open(self, lane: Lane, bucket: Bucket) -> tuple[Any, Any]:
-        model, tensors = self.bundle.content(bucket.graph)
-        options = session_options(tensors=tensors)
+        options = session_options()
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         for axis in ("batch", "height", "width"):
             options.add_free_dimension_override_by_name(axis, getattr(bucket, axis))
@@ -82,7 +81,10 @@ class OnnxCudaBackend(ReplayBackend):
             "cudnn_conv_use_max_workspace": "0",
             "arena_extend_strategy": "kSameAsRequested",
         }
-        session = onnxruntime().InferenceSession(model, options, providers=[(PROVIDER, provider)], enable_fallback=0)
+        with loadable(*self.bundle.content(bucket.graph), options) as model:
+            session = onnxruntime().InferenceSession(
+                model, options, providers=[(PROVIDER, provider)], enable_fallback=0
+            )
         if PROVIDER not in session.get_providers():
             raise self._refusal(bucket, "its CUDA provider did not load")
         binding = session.io_binding()

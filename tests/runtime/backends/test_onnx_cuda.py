@@ -3,6 +3,7 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from ptrt.runtime.backends.cuda.onnx_cuda import PROVIDER, OnnxCudaBackend
 from ptrt.runtime.backends.cuda.replay import Bucket
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import BackendUnavailable
-from ptrt.runtime.core.onnx_sessions import onnxruntime, session_options
+from ptrt.runtime.core.onnx_sessions import loadable, onnxruntime
 from ptrt.runtime.core.tasks import Task
 
 TASK = Task(("t1",), "t2")
@@ -80,11 +81,11 @@ def library(monkeypatch):
     monkeypatch.setattr(onnx_cuda, "onnxruntime", lambda: fake)
     monkeypatch.setattr(OnnxCudaBackend, "best_batch", 4)
 
-    def remembering(tensors):
+    def remembering(model, tensors, options):
         fake.tensors = tensors
-        return session_options(tensors=tensors)
+        return nullcontext(model)
 
-    monkeypatch.setattr(onnx_cuda, "session_options", remembering)
+    monkeypatch.setattr(onnx_cuda, "loadable", remembering)
     return fake
 
 
@@ -125,7 +126,8 @@ def test_fixed_shapes_leave_no_shape_arithmetic_for_the_cpu(library, request, tm
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
     options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(folded := tmp_path / "folded.onnx")
-    session = onnxruntime().InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    with loadable(model, library.tensors, options) as source:
+        session = onnxruntime().InferenceSession(source, options, providers=["CPUExecutionProvider"])
     assert session.get_outputs()[0].shape == [2, 1, 64, 96]
     assert "Shape" not in {node.op_type for node in onnx.load(folded, load_external_data=False).graph.node}
 
