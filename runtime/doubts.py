@@ -9,8 +9,8 @@ from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
 USUAL_BRAIN_ML = (800, 2100)
 FULL_COVERAGE = 0.95
-# By target, as a share of its median. Tumours in the validation scans stay below these.
-USUAL_ERROR = {"t1": 0.4, "t1c": 0.9, "t2": 0.9, "flair": 0.6}
+# By target, as a share of its median. About one result in 50 of the validation scans is above these.
+USUAL_ERROR = {"t1": 0.4, "t1c": 1.45, "t2": 1.35, "flair": 0.85}
 
 
 def doubts_of(job: Job, task: Task, least_certain: dict[str, Any] | None) -> list[str]:

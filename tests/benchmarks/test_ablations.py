@@ -117,7 +117,7 @@ def test_pix2pix_updates_its_generator_with_no_host_round_trip():
     before, update = generator.model.head.weight.clone(), adversarial_update(generator)
     stack, task = torch.rand(2, 5, 48, 48), torch.tensor(2)
     target, peak = stack[:, :1], torch.ones(2, 1, 1, 1)
-    part = Part(Batch(stack, target, target > 0, peak, 0 * target, peak < 0, task, task), Dice(2, CPU))
+    part = Part(Batch(stack, target, target > 0, peak, 0 * target, peak < 0, task), Dice(2, CPU))
     with Replayable():
         update([part, part])
     assert (generator.model.head.weight - before).abs().max().item() == pytest.approx(2e-4, rel=0.01)

@@ -39,7 +39,11 @@ def test_a_subject_with_no_flair_gives_only_its_bright_region(data, tmp_path, ca
         quality.main([str(data), "--tasks", "t1-flair", "t1-t2", "--out", str(tmp_path), "--threads", "2"])
     tasks = json.loads((tmp_path / "quality.json").read_text())["tasks"]
     assert [entry["subjects"] for entry in tasks.values()] == [["patient", "volunteer"], ["patient"]]
-    assert [name for name, values in tasks["t1-flair"]["scores"].items() if values[1] is not None] == ["bright_ml"]
+    assert [name for name, values in tasks["t1-flair"]["scores"].items() if values[1] is not None] == [
+        "doubted",
+        "peak_deviation",
+        "bright_ml",
+    ]
     table = capsys.readouterr().out
     assert table == (tmp_path / "quality.md").read_text(encoding="utf-8")
     assert "| T1→FLAIR | 2 (1 with a real scan) |" in table
