@@ -1,4 +1,4 @@
-"""The CPU's fastest path: ptrt's fused kernels for INT8 where the processor has AVX2, and else ONNX Runtime."""
+"""The CPU's fastest path: ptrt's fused kernels for INT8 where the processor has VNNI, and else ONNX Runtime."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cpu.compiler import host_targets
-from ptrt.runtime.backends.cpu.layout import PORTABLE, Target
+from ptrt.runtime.backends.cpu.layout import AVX2, PORTABLE, Target
 from ptrt.runtime.backends.cpu.onnx_cpu import MOST_LOADED, OnnxCpuBackend
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
@@ -29,7 +29,9 @@ class CpuBackend(OnnxCpuBackend):
         self._of_thread = threading.local()
 
     def _kinds(self) -> tuple[str, ...]:
-        return (INT8,) if (self.precision, self.target) == (INT8, PORTABLE) else super()._kinds()
+        """Without VNNI, ONNX Runtime's sums are a little faster, because they may saturate. The probe catches that."""
+        slower = {PORTABLE: (INT8,), AVX2: (INT8, FUSED)} if self.precision == INT8 else {}
+        return slower.get(self.target) or super()._kinds()
 
     def _runner(self, graph: Graph, slices: Slices, draw: Draw | None, out: np.ndarray) -> Callable[[Window], None]:
         if graph.kind != FUSED:

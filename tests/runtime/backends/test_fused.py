@@ -19,7 +19,7 @@ from ptrt.runtime import BundleError
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cpu.backend import CpuBackend
 from ptrt.runtime.backends.cpu.compiler import host_targets
-from ptrt.runtime.backends.cpu.layout import MARGINS, PORTABLE
+from ptrt.runtime.backends.cpu.layout import AVX2, MARGINS, PORTABLE
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.backends.cuda.driver import gpu_problem
@@ -187,12 +187,13 @@ def test_a_broken_llvmlite_is_passed_over_aloud_or_refused(ptrt, tmp_path):
     assert "onnx-cpu, int8" in done.stdout
 
 
-def test_without_avx2_the_cpu_back_end_runs_onnx_runtime_s_graph():
-    with CpuBackend(Bundle(), Settings("int8"), PORTABLE) as backend:
+@pytest.mark.parametrize("target", [AVX2, PORTABLE], ids=lambda target: target.name)
+def test_without_vnni_the_cpu_back_end_runs_onnx_runtime_s_graph(target):
+    with CpuBackend(Bundle(), Settings("int8"), target) as backend:
         assert backend.graph(TASK).name == "t1-t2.int8"
 
 
-@pytest.mark.skipif(not host_targets(), reason="this processor has no AVX2")
+@pytest.mark.skipif(not host_targets()[1:], reason="this processor has no VNNI")
 def test_a_cold_warm_damaged_or_unwritable_cache_gives_the_same_file(ptrt, tmp_path):
     phantom("t1", shape=(132, 156, 12), spacing=(1, 1, 9)).to_filename(tmp_path / "t1.nii")
 
