@@ -40,7 +40,7 @@ class Examples:
     def of(self, task: Task) -> list[Example]:
         examples = []
         for scans in self._subjects:
-            if scans.keys() >= {*task.sources, task.target}:
+            if scans.keys() >= task.contrasts:
                 first, *further = (scans[source].slices for source in task.sources)
                 if first.mask.any():
                     examples.append(Example(joined(first, further, first.mask), scans[task.target].real))
@@ -51,7 +51,7 @@ def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples,
     """To calibrate on, and to judge by. They share no patient; train/ and val/ folders decide which is which."""
 
     def tasks_served(subject: Subject) -> int:
-        return sum(subject.scans.keys() >= {*task.sources, task.target} for task in network.tasks)
+        return sum(subject.scans.keys() >= task.contrasts for task in network.tasks)
 
     groups = [list(filter(tasks_served, group)) for group in subject_groups(data)]
     patients = list(dict.fromkeys(subject.patient for subject in groups[-1]))

@@ -140,7 +140,7 @@ def _network(model: ProbBBDM) -> Network:
         shape.context_mm,
         croppable=not shape.bbdm_denoiser,
         latent_skip=shape.latent_skip,
-        contrasts=tuple(name for name in CONTRASTS if any(name in (*task.sources, task.target) for task in tasks)),
+        contrasts=tuple(name for name in CONTRASTS if any(name in task.contrasts for task in tasks)),
         labels=shape.labels,
         # Only with the skip has the latent's deviation been trained to be that of the error.
         outputs=(IMAGE, DEVIATION) if shape.encoder and shape.latent_skip else (IMAGE,),

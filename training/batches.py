@@ -59,7 +59,7 @@ def task_odds(task: Task) -> float:
     """Most subjects who lack a contrast lack T1c as well."""
     if task in PAPER_TASKS:
         return 5.0
-    return 1.0 if ENHANCED in (*task.sources, task.target) else 3.0
+    return 1.0 if ENHANCED in task.contrasts else 3.0
 
 
 class Sampler:

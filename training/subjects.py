@@ -35,7 +35,7 @@ class Split:
 
 
 def can_teach(subject: Subject, task: Task) -> bool:
-    return subject.scans.keys() >= {*task.sources, task.target}
+    return subject.scans.keys() >= task.contrasts
 
 
 def may_bound(subject: Subject, task: Task) -> bool:
@@ -52,7 +52,8 @@ def split_subjects(
     """
     groups = subject_groups(root)
     paired = [[subject for subject in group if any(can_teach(subject, task) for task in tasks)] for group in groups]
-    bounding = [s for s in groups[0] if s not in paired[0] and any(may_bound(s, task) for task in tasks)]
+    taught_by = {subject.name for subject in paired[0]}
+    bounding = [s for s in groups[0] if s.name not in taught_by and any(may_bound(s, task) for task in tasks)]
     used = {subject.name for group in (*paired, bounding) for subject in group}
     incomplete = [subject for group in groups for subject in group if subject.name not in used]
     by_name = {subject.name: subject for group in groups for subject in group}

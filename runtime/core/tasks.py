@@ -51,6 +51,10 @@ class Task(NamedTuple):
         """The spelling used in manifests, file names and JSON, such as `t1+flair-t2`."""
         return f"{'+'.join(self.sources)}-{self.target}"
 
+    @property
+    def contrasts(self) -> set[str]:
+        return {*self.sources, self.target}
+
     @classmethod
     def from_key(cls, key: str) -> "Task":
         sources, _, target = key.partition("-")

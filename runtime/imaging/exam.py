@@ -78,8 +78,8 @@ class Exam:
     def _member(self, name: str, brain: Brain) -> Member:
         brain = _with_rim(brain, self.brain.mask)
         slices, fits = self.grid.slices(brain), []
+        middle = widest_slices(slices.mask, 3)
         for other, other_name in zip(self.members, self._names, strict=True):
-            middle = widest_slices(slices.mask, 3)
             if np.allclose(slices.centres(middle), other.slices.centres(middle), atol=1e-3):
                 raise InputError(f"{name}: is the same image as {other_name}; give each scan once")
         for other in self.members:
