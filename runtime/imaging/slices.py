@@ -12,6 +12,7 @@ from ptrt.runtime.imaging.geometry import span
 
 SIDE_MULTIPLE = 32
 MAX_SIDE = 320
+SMALL_FOOTPRINT, SMALL_MARGIN = 2500, 16  # all of so few pixels lie near the crop's edge, which would move them by 2%
 
 
 class Window(NamedTuple):
@@ -145,16 +146,18 @@ def plan_windows(slices: Slices, batch: int, stride: int | None, multiple: int =
         z = slice(start, min(start + batch, tissue.stop))
         if any(occupied[z]):
             footprint = slices.footprint(z)
-            windows.append(Window(z, *(_aligned(footprint.any(axis=axis), stride, multiple) for axis in (1, 0))))
+            margin = SMALL_MARGIN * (np.count_nonzero(footprint) < SMALL_FOOTPRINT)
+            sides = (_aligned(footprint.any(axis=axis), margin, stride, multiple) for axis in (1, 0))
+            windows.append(Window(z, *sides))
     return windows
 
 
-def _aligned(occupied: Any, stride: int | None, multiple: int) -> slice:
+def _aligned(occupied: Any, margin: int, stride: int | None, multiple: int) -> slice:
     if stride is None:
         return slice(0, len(occupied))
     tissue, multiple = span(occupied), max(multiple, stride)
-    start = tissue.start // stride * stride
-    size = -(-(tissue.stop - start) // multiple) * multiple
+    start = max(0, tissue.start - margin) // stride * stride
+    size = -(-(min(len(occupied), tissue.stop + margin) - start) // multiple) * multiple
     start = min(start, len(occupied) - size)
     return slice(start, start + size)
 

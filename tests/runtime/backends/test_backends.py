@@ -83,9 +83,7 @@ def test_cropping_spoils_no_slice_even_at_the_brain_s_ends(backend, reference, r
     whole = reference.run_unproven(ends, TASK, windows=Window(*map(slice, (0, 0, 0), ends.mask.shape)).split(1))
     errors = (backend.run(ends, TASK) - whole) / whole[ends.mask].max()
     found = np.array([np.sqrt(np.mean(error[brain] ** 2)) for error, brain in zip(errors, ends.mask, strict=True)])
-    tiny = ends.mask.sum(axis=(1, 2)) < 200  # under 2 cm², at the tip of the brainstem and the crown
-    assert (found < np.where(tiny, 0.05, 0.02)).all()
-    assert tiny.sum() <= 5
+    assert found.max() < 0.02
 
 
 def test_verify_judges_a_back_end_on_its_own_crops(tmp_path, monkeypatch):
