@@ -6,9 +6,11 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -21,11 +23,14 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.bundle.probe import PROBE_DRAW, read_probe
 from ptrt.runtime.core.errors import AccuracyError, PtrtError
 from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.core.threads import in_blocks
 from ptrt.runtime.imaging.slices import Draw, Slices, Window, plan_windows
 
 INT8_PROBE_SLACK_DB = 3.0
 DEVIATION_PROBE_DB = 20.0
 
+Take = Callable[[Window, int, np.ndarray], None]
+"""Is given a window, the number of a draw, and its image there, which it must not keep."""
 Job = TypeVar("Job")
 Opened = TypeVar("Opened", bound="Backend")
 
@@ -136,6 +141,20 @@ class Backend(ABC):
         self.prove(task)
         return self.all_outputs(slices, task)
 
+    def run_draws(self, slices: Slices, task: Task, draws: Sequence[Draw], take: Take) -> None:
+        """Each pixel's draws come in their order. Those of different windows may come from different threads."""
+        self.prove(task, True)
+        with self._open_turn():
+            self._draw(slices, task, draws, take)
+
+    def _draw(self, slices: Slices, task: Task, draws: Sequence[Draw], take: Take) -> None:
+        def hand_over(number: int, image: np.ndarray, z: slice) -> None:
+            take(Window(z, *(slice(0, side) for side in image.shape[1:])), number, image[z])
+
+        for number, draw in enumerate(draws):
+            image = self.run_unproven(slices, task, draw)
+            in_blocks(partial(hand_over, number, image), len(image), self.settings.threads)
+
     def run_unproven(
         self, slices: Slices, task: Task, draw: Draw | None = None, windows: list[Window] | None = None
     ) -> np.ndarray:
@@ -145,9 +164,7 @@ class Backend(ABC):
     def _outputs(
         self, slices: Slices, task: Task, draw: Draw | None, count: int, windows: list[Window] | None = None
     ) -> np.ndarray:
-        with self._turn:
-            if self._closed:
-                raise PtrtError(f"the {self.name} back end is closed")
+        with self._open_turn():
             out, windows = self._recycled((count, *slices.mask.shape)), windows or self.windows(slices)
             skipped = np.ones(len(slices.mask), bool)
             for window in windows:
@@ -155,6 +172,13 @@ class Backend(ABC):
             out[:, skipped] = 0
             self._compute(self.graph(task, draw is not None), slices, windows, draw, out)
         return out
+
+    @contextmanager
+    def _open_turn(self) -> Iterator[None]:
+        with self._turn:
+            if self._closed:
+                raise PtrtError(f"the {self.name} back end is closed")
+            yield
 
     def _recycled(self, shape: tuple[int, ...]) -> np.ndarray:
         """The memory of a result that its caller has dropped: fresh pages cost as much as a GPU's work."""
@@ -176,13 +200,15 @@ class Backend(ABC):
         return inputs
 
     def _paste(self, out: np.ndarray, window: Window, answers: Sequence[np.ndarray], *, cleared: bool = False) -> None:
-        answers = answers[: len(out)]
-        if not all(np.isfinite(answer).all() for answer in answers):
-            raise AccuracyError(f"{self.name} in {self.precision} gave values that are not finite; try --backend cpu")
         if not cleared:
             clear_around(out, window)
-        for output, answer in zip(out, answers, strict=True):
-            output[window] = answer.reshape(window.shape)
+        for output, answer in zip(out, answers, strict=False):
+            output[window] = self._checked(answer).reshape(window.shape)
+
+    def _checked(self, answer: np.ndarray) -> np.ndarray:
+        if not np.isfinite(answer).all():
+            raise AccuracyError(f"{self.name} in {self.precision} gave values that are not finite; try --backend cpu")
+        return answer
 
     def _in_parallel(self, work: Callable[[Job], None], jobs: Sequence[Job], threads: int) -> None:
         """Returns or raises only when no job is still running."""

@@ -56,7 +56,7 @@ def test_a_tiny_model_beats_copying_the_source(bundle, phantom_cohort, ptrt, tmp
     options = ("--model", bundle, "--backend", "cpu", "--report", "r.json")
     ptrt("synth", "new_t1.nii.gz", "out.nii.gz", *options, cwd=tmp_path)
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["precision"], report["graph"]) == ("int8", "t1-t2.fused" if host_targets()[1:] else "t1-t2.int8")
+    assert (report["precision"], report["graph"]) == ("int8", "t1-t2.fused" if host_targets() else "t1-t2.int8")
 
     def error(image):
         voxels = image.get_fdata()

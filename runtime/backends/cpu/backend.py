@@ -1,20 +1,22 @@
-"""The CPU's fastest path: ptrt's fused kernels for INT8 where the processor has VNNI, and else ONNX Runtime."""
+"""The CPU's fastest path: ptrt's fused kernels for INT8 where the processor has AVX2, and else ONNX Runtime."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
 
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cpu.compiler import host_targets
-from ptrt.runtime.backends.cpu.layout import AVX2, PORTABLE, Target
-from ptrt.runtime.backends.cpu.onnx_cpu import MOST_LOADED, OnnxCpuBackend
+from ptrt.runtime.backends.cpu.layout import PORTABLE, Target
+from ptrt.runtime.backends.cpu.onnx_cpu import MOST_LOADED, Answers, OnnxCpuBackend
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.bundle.graphs import FUSED, INT8, Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.imaging.slices import Draw, Slices, Window
+
+MOST_THREADS_A_SLICE = 8
 
 
 class CpuBackend(OnnxCpuBackend):
@@ -29,26 +31,30 @@ class CpuBackend(OnnxCpuBackend):
         self._of_thread = threading.local()
 
     def _kinds(self) -> tuple[str, ...]:
-        """Without VNNI, ONNX Runtime's sums are a little faster, because they may saturate. The probe catches that."""
-        slower = {PORTABLE: (INT8,), AVX2: (INT8, FUSED)} if self.precision == INT8 else {}
-        return slower.get(self.target) or super()._kinds()
+        return (INT8,) if (self.precision, self.target) == (INT8, PORTABLE) else super()._kinds()
 
-    def _runner(self, graph: Graph, slices: Slices, draw: Draw | None, out: np.ndarray) -> Callable[[Window], None]:
+    def _answerer(self, graph: Graph, slices: Slices, outputs: int, threads: int) -> Answers:
         if graph.kind != FUSED:
-            return super()._runner(graph, slices, draw, out)
-        program, stacks = self._program(graph), slices.stacks
+            return super()._answerer(graph, slices, outputs, threads)
+        program, stacks, threads = self._program(graph), slices.stacks, min(threads, MOST_THREADS_A_SLICE)
 
-        def run(batch: Window) -> None:
+        def answers(batch: Window, draws: Sequence[Draw | None]) -> Iterator[tuple[Window, Sequence[np.ndarray]]]:
             workspace, size = self._workspace(program), batch.shape[1:]
             for window in batch.split(1):
                 stack = stacks[window.z.start, ..., window.y, window.x]
                 workspace.plane("stack", *size).reshape(stack.shape)[:] = stack
                 workspace.plane("mask", *size)[:] = slices.footprint(window.z)[window.y, window.x]
-                if draw is not None:
-                    draw.fill(workspace.plane("noise", *size)[None], slices, window, brain_only=True)
-                self._paste(out, window, workspace.run(*size))
+                self._together(workspace.shares(*size, threads))
+                for draw in draws:
+                    if draw is not None:
+                        draw.fill(workspace.plane("noise", *size)[None], slices, window, brain_only=True)
+                        self._together(workspace.shares(*size, threads, drawn=True))
+                    yield window, workspace.outputs(*size)
 
-        return run
+        return answers
+
+    def _together(self, shares: list[Callable[[], None]]) -> None:
+        self._in_parallel(lambda share: share(), shares, self.settings.threads)
 
     def _workspace(self, program: Program) -> Workspace:
         """A thread keeps only its last, so that memory does not grow with the tasks run."""

@@ -15,7 +15,7 @@ from ptrt.runtime.backends.cpu.layout import AVX2, AVX512, AVX_VNNI, Target
 from ptrt.runtime.core.cache import EngineCache
 from ptrt.runtime.core.errors import BackendUnavailable, OutputError
 
-Run = Callable[[int, int, int, int], None]
+Run = Callable[[int, int, int, int, int, int], None]
 
 OLDEST_LLVM = 20
 
@@ -67,13 +67,13 @@ def _load(target: Target) -> tuple[Run, Any]:
         module = binding.parse_assembly(str(build(target)))
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         code = machine.emit_object(module)
-        with suppress(OutputError):  # the cache only saves a tenth of a second
+        with suppress(OutputError):  # the cache only saves time
             stored.write(name, code)
 
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(engine.get_function_address("run"))
+    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(engine.get_function_address("run"))
     return entry, (engine, code)  # these own the memory that the entry runs from
 
 

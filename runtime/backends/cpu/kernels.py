@@ -1,139 +1,43 @@
-"""The kernels, and `run`, which takes one slice through a table of calls to them."""
+"""The kernels around the convolutions, and `run`, which takes one slice through a table of calls to them all."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 from llvmlite import ir
 
+from ptrt.runtime.backends.cpu.arguments import Call, field, to_bytes
+from ptrt.runtime.backends.cpu.convolutions import convolve, convolve_tiles
 from ptrt.runtime.backends.cpu.language import BYTE, FLOAT, INT, LONG, SHORT, Function, Value, joined, vector
-from ptrt.runtime.backends.cpu.layout import CALL, DEPTH, FOLDED, MARGINS, PAIRED_DOT, Kernel, Target
+from ptrt.runtime.backends.cpu.layout import CALL, FOLDED, MARGINS, Kernel, Target
 
 PIXEL = vector(FLOAT, FOLDED)
 PIXEL_BYTES = 4 * FOLDED
 EXP_SQUARINGS = 6
 
 
-class Call:
-    """A kernel's arguments: the fields of its CALL, and the size of the level that it works on."""
-
-    def __init__(self, code: Function) -> None:
-        self.code = code
-        self._address, height, width = code.arguments
-        self.pitch, self.height, self.width = width + 1, height >> self["level"], width >> self["level"]
-
-    def __getitem__(self, field: str) -> Value:
-        assert CALL.fields is not None
-        kind, offset = CALL.fields[field][:2]
-        return (self._address + offset).load(FLOAT if kind.kind == "f" else LONG)
-
-    def fields(self, names: str) -> list[Value]:
-        return [self[name] for name in names.split()]
-
-    def listed(self, pixels: Value, position: Value) -> Value:
-        return (pixels + 8 + position * 4).load(INT).convert("sext", LONG)
-
-    @contextmanager
-    def each_pixel(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Its row, its column and its index."""
-        with self.code.loop(self.height) as rows:
-            first = rows.index * self.pitch
-            with self.code.loop(self.width) as columns:
-                yield rows.index, columns.index, first + columns.index
-
-
-def to_bytes(values: Value) -> Value:
-    """Rounds down, so callers add a half."""
-    return values.convert("fptosi", INT).at_least(0).at_most(255).convert("trunc", BYTE)
-
-
-def dot(target: Target, total: Value, activations: Value, weights: Value) -> Value:
-    """Add to each lane the products of four unsigned bytes with that lane's four signed ones."""
-    activations = activations.spread(target.lanes).reinterpret(weights.type)
-    if target.dot == PAIRED_DOT:
-        # AVX2's product of bytes saturates, so the even bytes and the odd ones are multiplied as 16-bit numbers.
-        a, w = (values.reinterpret(vector(SHORT, 2 * target.lanes)) for values in (activations, weights))
-        for pair in ((a & 255, (w << 8) >> 8), ((a >> 8) & 255, w >> 8)):
-            total += total.code.intrinsic(PAIRED_DOT, *pair, result=total.type)
-        return total
-    if target.dot:
-        return total.code.intrinsic(target.dot, total, activations, weights)
-    products = activations.convert("zext", INT) * weights.convert("sext", INT)
-    for term in range(DEPTH):
-        total += products.shuffle(products, range(term, DEPTH * target.lanes, DEPTH))
-    return total
-
-
-def convolve(target: Target, block: int, call: Call, *, head: bool = False) -> None:
-    """`block` outputs of a whole layer, at the pixels near the brain. A head gives a float map, the others bytes.
-
-    target = sum * scales + biases + a * other. Clipping to a byte performs the ReLU.
-    """
-    code, vectors = call.code, block // target.lanes
-    pixels, side, channels, weights, other = call.fields("pixels side source_bytes weights other")
-    source_step, target_step, other_scale = call.fields("source_step target_step a")
-    corner = call["source"] - (side >> 1) * (call.pitch + 1) * channels
-    down, count, span = call["target_down"] * call.pitch, pixels.load(LONG), side * channels
-    results, scales, biases = call["target"] + down, call["scales"], call["biases"]
-
-    with code.when(count.test(">", 0)), code.loop(count, target.tile) as tile:
-        # A last, short tile repeats its last pixel.
-        indices = [call.listed(pixels, (tile.index + n).at_most(count - 1)) for n in range(target.tile)]
-        starts = [corner + index * source_step for index in indices]
-        with code.loop(
-            side, 1, [weights, *[code.constant(vector(INT, target.lanes))] * (target.tile * vectors)]
-        ) as rows:
-            lines = [start + rows.index * call.pitch * channels for start in starts]
-            with code.loop(span, DEPTH, rows.carried) as terms:
-                at, *sums = terms.carried
-                size = DEPTH * target.lanes
-                filters = [(at + n * size).load(vector(BYTE, size)) for n in range(vectors)]
-                inputs = [(line + terms.index).load(INT) for line in lines]
-                sums = [dot(target, total, inputs[n // vectors], filters[n % vectors]) for n, total in enumerate(sums)]
-                terms.carried = [at + vectors * size, *sums]
-            rows.carried = terms.carried
-
-        def finish(adding: bool) -> None:
-            scale, bias = (address.load(vector(FLOAT, block)) for address in (scales, biases))
-            for n in range(target.tile):
-                # Read again, since holding the indices through the loop above would spill its registers.
-                place = call.listed(pixels, (tile.index + n).at_most(count - 1)) * target_step
-                values = joined(sums[n * vectors : (n + 1) * vectors]).convert("sitofp", FLOAT) * scale + bias
-                if adding:
-                    addend = (other + down + place).load(vector(BYTE, block))
-                    values += addend.convert("zext", INT).convert("sitofp", FLOAT) * other_scale
-                (results + place).store(values.shuffle(values, range(FOLDED)) if head else to_bytes(values))
-
-        if head:
-            return finish(False)
-        with code.builder.if_else(other.test("!=", 0).raw) as branches:
-            for adding, branch in zip((True, False), branches, strict=True):
-                with branch:
-                    finish(adding)
-
-
-def outline(call: Call) -> None:
-    """List a level's pixels, those near the brain first. `source` is the slice's mask, and `other` is scratch."""
+def outline(size: int, call: Call) -> None:
+    """List a level's squares of `size` pixels, those near the brain first. `source` is the mask, and `other` scratch."""
     code, (mask, pixels, level, margin) = call.code, call.fields("source pixels level side")
-    _, height, width = code.arguments
+    _, height, width, _ = code.arguments
     scratch, reach = call["other"], max(MARGINS)
     pitch = call.width + 2 * reach
-    with code.loop((call.height + 2 * reach) * pitch, 8) as words:
-        (scratch + words.index).store(code.constant(LONG))
     occupied = scratch + pitch * reach + reach
-    with code.loop(height) as rows, code.loop(width) as columns:
-        block = mask + (rows.index * width * 2 + columns.index) * 2
-        with code.when((block.load(SHORT) | (block + width * 2).load(SHORT)).test("!=", 0)):
-            (occupied + (rows.index >> level) * pitch + (columns.index >> level)).store(code.constant(BYTE, 1))
+    if size == 1:  # tiles are listed next, from the same marks
+        with code.loop((call.height + 2 * reach + 2) * pitch, 8) as words:
+            (scratch + words.index).store(code.constant(LONG))
+        with code.loop(height) as rows, code.loop(width) as columns:
+            block = mask + (rows.index * width * 2 + columns.index) * 2
+            with code.when((block.load(SHORT) | (block + width * 2).load(SHORT)).test("!=", 0)):
+                (occupied + (rows.index >> level) * pitch + (columns.index >> level)).store(code.constant(BYTE, 1))
 
     # Eight bytes are read at once, and those past the margin are dropped.
-    within = code.constant(LONG, 2**56 - 1) >> (code.constant(LONG, 3) - margin) * 16
-    with code.loop(call.height, 1, [code.constant(LONG), call.height * call.width - 1]) as rows:
-        with code.loop(call.width, 1, rows.carried) as columns:
+    within = code.constant(LONG, 2**56 - 1) >> (code.constant(LONG, 7 - size) - margin * 2) * 8
+    with code.loop(call.height, size, [code.constant(LONG), call.height * call.width - 1]) as rows:
+        with code.loop(call.width, size, rows.carried) as columns:
             corner = occupied + (rows.index - margin) * pitch + columns.index - margin
             found = code.constant(LONG)
-            for line in range(2 * reach + 1):
-                found |= (corner + (margin * 2).at_most(line) * pitch).load(LONG)
+            for line in range(2 * reach + size):
+                found |= (corner + (margin * 2 + (size - 1)).at_most(line) * pitch).load(LONG)
             near = (found & within).test("!=", 0).convert("zext", LONG)
             front, back = columns.carried
             for end in (front, back):
@@ -213,9 +117,14 @@ def outside(call: Call, visit: Callable[[Value], None]) -> None:
 
 
 def build(target: Target) -> ir.Module:
-    """Its one entry is run(table, count, height, width), where the size is level 0's."""
+    """Its one entry is run(table, count, height, width, scratch, progress), where the size is level 0's.
+
+    `progress` counts the calls taken and those ended. Threads that are given the same one share the table. None takes
+    a call before it can start, so a thread that loses its core holds up the others only once.
+    """
     writers: dict[Kernel, Callable[[Call], None]] = {
-        Kernel.OUTLINE: outline,
+        Kernel.OUTLINE: partial(outline, 1),
+        Kernel.OUTLINE_TILES: partial(outline, 2),
         Kernel.FOLD: fold,
         Kernel.UNFOLD: unfold,
         Kernel.QUANTISE: partial(pointwise, lambda x, _, a, b: to_bytes((x * a + b).at_least(0.0).at_most(255.0))),
@@ -226,18 +135,21 @@ def build(target: Target) -> ir.Module:
         Kernel.FILL_BORDER: partial(fill, border),
         Kernel.FILL_OUTSIDE: partial(fill, outside),
         Kernel.HEAD: partial(convolve, target, target.lanes, head=True),
-        **{Kernel(block): partial(convolve, target, block) for block in target.blocks},
+        **{Kernel[f"CONVOLVE_{block}"]: partial(convolve, target, block) for block in target.blocks},
+        **{Kernel[f"WINOGRAD_{block}"]: partial(convolve_tiles, target, block) for block in target.blocks},
     }
     module, functions = ir.Module(), {}
     for kernel, write in writers.items():
-        with Function(module, kernel.name, 3) as functions[kernel]:
+        with Function(module, kernel.name, 4) as functions[kernel]:
             write(Call(functions[kernel]))
-    with Function(module, "run", 4) as code:
-        table, count, height, width = code.arguments
-        with code.loop(count * CALL.itemsize, CALL.itemsize) as calls:
-            assert CALL.fields is not None
-            wanted = (table + calls.index + CALL.fields["kernel"][1]).load(LONG)
-            for kernel, function in functions.items():
-                with code.when(wanted.test("==", int(kernel))):
-                    code.call(function, table + calls.index, height, width)
+    with Function(module, "run", 6) as code:
+        table, count, height, width, scratch, progress = code.arguments
+        with code.until(progress.load_shared, lambda taken: taken.test(">=", count)) as taken:
+            call, ended = table + taken * CALL.itemsize, progress + 8
+            ready = ended.load_shared().test(">=", field(call, "after"))
+            with code.when(ready), code.when(progress.swap_shared(taken, taken + 1)):
+                for kernel, function in functions.items():
+                    with code.when(field(call, "kernel").test("==", int(kernel))):
+                        code.call(function, call, height, width, scratch)
+                ended.add_shared(1)
     return module

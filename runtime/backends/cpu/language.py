@@ -55,6 +55,10 @@ class Value:
         high = self.like(high)
         return self.test("<", high).choose(self, high)
 
+    def high_product(self, other: "Value") -> "Value":
+        """The upper half of the product of 16-bit numbers."""
+        return ((self.convert("sext", INT) * other.convert("sext", INT)) >> 16).convert("trunc", SHORT)
+
     def convert(self, instruction: str, element: ir.Type) -> "Value":
         """Apply one of LLVM's casts, such as `zext` or `sitofp`, to each lane."""
         kind = vector(element, self.type.count) if isinstance(self.type, ir.VectorType) else element
@@ -76,6 +80,18 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.code.builder.store(value.raw, self._pointer(), align=1)
+
+    def load_shared(self) -> "Value":
+        """This and the next two work on a 64-bit counter that threads share."""
+        return Value(self.code, self.code.builder.load_atomic(self._pointer(), "acquire", 8, typ=LONG))
+
+    def add_shared(self, amount: int) -> None:
+        self.code.builder.atomic_rmw("add", self._pointer(), self.like(amount).raw, "acq_rel")
+
+    def swap_shared(self, expected: "Value", new: "Value") -> "Value":
+        """Whether it held `expected`, and so now holds `new`."""
+        outcome = self.code.builder.cmpxchg(self._pointer(), expected.raw, new.raw, "acq_rel", "acquire")
+        return Value(self.code, self.code.builder.extract_value(outcome, 1))
 
     def _pointer(self) -> ir.Value:
         return self.code.builder.inttoptr(self.raw, ir.PointerType())
@@ -126,6 +142,18 @@ class Function:
 
     def when(self, condition: Value) -> Any:
         return self.builder.if_then(condition.raw)
+
+    @contextmanager
+    def until(self, read: Callable[[], Value], is_done: Callable[[Value], Value]) -> Iterator[Value]:
+        """Run the body on each new reading that does not end the loop."""
+        start, body, after = (self.raw.append_basic_block() for _ in range(3))
+        self.builder.branch(start)
+        self.builder.position_at_end(start)
+        self.builder.cbranch(is_done(reading := read()).raw, after, body)
+        self.builder.position_at_end(body)
+        yield reading
+        self.builder.branch(start)
+        self.builder.position_at_end(after)
 
     @contextmanager
     def loop(self, stop: Value, step: int = 1, carried: Sequence[Value] = ()) -> Iterator[Loop]:

@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptrt.runtime.core.winograd import POSITIONS
+
 FOLDED = 4  # the channels of a float map: a 2 x 2 block of the slice
-DEPTH = 4  # the inputs that one lane of a dot product takes
+DEPTH = 4  # the bytes that one lane of a dot product takes
+CACHE_LINE = 64
 MARGINS = (2, 1)  # how far past the brain level 0, and each later level, is computed, in its own pixels
 
 
@@ -24,11 +27,18 @@ class Target(NamedTuple):
     """The counts of output channels that a convolution kernel exists for, largest first."""
     dot: str | None
     tile: int = 6
-    """The pixels that a convolution works on at once, which its registers limit."""
+    """The pixels that a direct convolution works on at once, which its registers limit."""
+    chunk: int = 24
+    """The tiles that Winograd's convolution takes through each of its stages together."""
+
+    @property
+    def term_bytes(self) -> int:
+        """The size of a number in a dot product. AVX2's product of bytes saturates, so it multiplies 16-bit ones."""
+        return 2 if self.dot == PAIRED_DOT else 1
 
 
 AVX512 = Target(
-    "AVX-512 VNNI", ("avx512vnni", "avx512bw", "avx512vl"), 16, (64, 32, 16), "llvm.x86.avx512.vpdpbusd.512"
+    "AVX-512 VNNI", ("avx512vnni", "avx512bw", "avx512vl"), 16, (64, 32, 16), "llvm.x86.avx512.vpdpbusd.512", chunk=12
 )
 AVX_VNNI = Target("AVX-VNNI", ("avxvnni", "avx2", "fma"), 8, (16,), "llvm.x86.avx512.vpdpbusd.256")
 PAIRED_DOT = "llvm.x86.avx2.pmadd.wd"
@@ -49,20 +59,31 @@ class Kernel(IntEnum):
     FILL_BORDER = 8
     FILL_OUTSIDE = 9
     HEAD = 10
+    OUTLINE_TILES = 11
     CONVOLVE_16 = 16
     CONVOLVE_32 = 32
     CONVOLVE_64 = 64
+    WINOGRAD_16 = 116
+    WINOGRAD_32 = 132
+    WINOGRAD_64 = 164
 
 
-_ADDRESSES = ("source", "target", "other", "pixels", "weights", "scales", "biases")
+_ADDRESSES = ("source", "target", "other", "pixels", "weights", "scales", "biases", "starts", "multipliers")
 _COUNTS = ("kernel", "level", "side", "source_bytes", "source_step", "target_step", "target_down")
-CALL = np.dtype([*((name, "i8") for name in (*_ADDRESSES, *_COUNTS)), ("a", "f4"), ("b", "f4")])
+_SHARING = ("after", "halvings", "part")
+CALL = np.dtype([*((name, "i8") for name in (*_ADDRESSES, *_COUNTS, *_SHARING)), ("a", "f4"), ("b", "f4")])
 """One call of a kernel. A `step` is the bytes from one pixel to the next, and `target_down` is multiplied by the pitch.
 
-`pixels` points to a level's list: the count of pixels near the brain as int64, then int32 indices, those first.
+`pixels` points to a level's list: the count of pixels or tiles near the brain as int64, then int32 indices, those
+first. A convolution does one `part` of that list, after so many `halvings`. It starts once `after` calls have ended.
 """
 
 
 def upsampling_rows(filters: np.ndarray) -> list[np.ndarray]:
     """A 2 x 2 transposed convolution as a 1 x 1 one for each row of its blocks, whose outputs are two pixels."""
     return [filters[:, :, row].transpose(2, 0, 1).reshape(-1, filters.shape[1], 1, 1) for row in (0, 1)]
+
+
+def scratch_bytes(target: Target, inputs: int) -> int:
+    """What a thread needs for Winograd's convolution of so many input channels."""
+    return target.chunk * (POSITIONS * (4 * target.blocks[0] + target.term_bytes * inputs) + 2 * CACHE_LINE)

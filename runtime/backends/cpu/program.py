@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptrt.runtime.backends.cpu.layout import DEPTH, FOLDED, MARGINS, Kernel, Target, upsampling_rows
+from ptrt.runtime.backends.cpu import packing
+from ptrt.runtime.backends.cpu.layout import FOLDED, MARGINS, Kernel, Target, upsampling_rows
 from ptrt.runtime.bundle.graphs import TENSOR_FILES, Graph
 from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core import winograd
 from ptrt.runtime.core.errors import BundleError
 
 POINTWISE = {"mix": Kernel.MIX, "product": Kernel.PRODUCT, "clip": Kernel.CLIP, "exp": Kernel.EXP}
-CACHE_LINE = 64
 
 
 class Map(NamedTuple):
@@ -37,6 +38,8 @@ class Place(NamedTuple):
 
 Call = dict[str, Any]
 """Fields of a CALL. An address is a Place, or an array of constants."""
+Stage = list[Call]
+"""Calls that may run side by side."""
 
 
 class Program:
@@ -49,14 +52,23 @@ class Program:
         self.outputs, self._unfolded = network.outputs, set[str]()
         self._stored, self._shared = content.tensors, TENSOR_FILES[graph.kind]
         self._maps: dict[str, Map] = {}
-        self._packed: dict[tuple[Any, ...], np.ndarray] = {}
-        self.calls: list[Call] = [
-            _call(Kernel.OUTLINE, level, source=Place("mask"), other=Place("scratch"), side=MARGINS[level > 0])
+        self._packed: dict[tuple[Any, ...], Any] = {}
+        self.widest = 0
+        """The most inputs of a layer in Winograd's form."""
+        self.steady: list[Stage] = [
+            [_call(kernel, level, source=Place("mask"), other=Place("scratch"), side=MARGINS[level > 0])]
             for level in range(self.levels)
+            for kernel in (Kernel.OUTLINE, Kernel.OUTLINE_TILES)
         ]
+        """What noise does not reach, so that one run of it serves every draw."""
+        self.drawn: list[Stage] = []
+        reached = {"noise"}
         try:
             for operation in json.loads(content.graph):
-                self.calls += self._translate(**{name: self._number(value) for name, value in operation.items()})
+                if reached.intersection(operation["inputs"]):
+                    reached.add(operation["output"])
+                stages = self.drawn if operation["output"] in reached else self.steady
+                stages += self._translate(**{name: self._number(value) for name, value in operation.items()})
             _require(self._unfolded == set(self.outputs))
         except (KeyError, TypeError, ValueError, IndexError, ArithmeticError) as error:
             raise BundleError(
@@ -64,27 +76,27 @@ class Program:
             ) from error
         del self._stored, self._packed
 
-    def _translate(self, op: str, inputs: list[str], output: str, **settings: Any) -> list[Call]:
+    def _translate(self, op: str, inputs: list[str], output: str, **settings: Any) -> list[Stage]:
         if op == "fold":
             _require(isinstance(settings["plane"], int) and 0 <= settings["plane"] < self.planes[inputs[0]])
             made = self._new(output, 0, FOLDED, None)
-            return [_call(Kernel.FOLD, 0, source=Place(inputs[0]), target=Place(made), side=settings["plane"])]
+            return [[_call(Kernel.FOLD, 0, source=Place(inputs[0]), target=Place(made), side=settings["plane"])]]
         maps = [self._maps[name] for name in inputs]
         if op == "convolve":
-            return list(self._convolve(output, *maps, **settings))
+            return self._convolve(output, *maps, **settings)
         _require(all(given.zero is None for given in maps))
         if op == "unfold":
             self._unfolded.add(output)
-            return [_call(Kernel.UNFOLD, 0, source=Place(maps[0]), target=Place(output))]
+            return [[_call(Kernel.UNFOLD, 0, source=Place(maps[0]), target=Place(output))]]
         if op == "quantise":
             made = self._new(output, 0, FOLDED * len(maps), settings["zero"])
             terms = {"a": 1 / settings["scale"], "b": settings["zero"] + 0.5}
             parts = [_pointwise(Kernel.QUANTISE, [one], made, FOLDED * n, **terms) for n, one in enumerate(maps)]
-            return [*parts, _border(made)]
+            return [*([part] for part in parts), [_border(made)]]
         made = self._new(output, 0, FOLDED, None)
-        return [_pointwise(POINTWISE[op], maps, made, 0, a=settings.get("a", 0), b=settings.get("b", 0))]
+        return [[_pointwise(POINTWISE[op], maps, made, 0, a=settings.get("a", 0), b=settings.get("b", 0))]]
 
-    def _convolve(self, output: str, source: Map, addend: Map | None = None, **settings: Any) -> Iterator[Call]:
+    def _convolve(self, output: str, source: Map, addend: Map | None = None, **settings: Any) -> list[Stage]:
         stride, upsample = settings["stride"], bool(settings["upsample"])
         filters = self._array(settings["weights"], "i1")
         channels, inputs, side, other_side = filters.shape
@@ -94,11 +106,22 @@ class Program:
         _require(addend is None or (addend[1:3] == made[1:3] and None not in (addend.zero, made.zero)))
         _require((channels, made.level) == (FOLDED, 0) if made.zero is None else channels % 16 == 0)
         _require(made.zero is not None or not upsample)
-        scales, biases, blank = (
-            self._array(settings[n], "<f4").reshape(channels) for n in ("scales", "biases", "blank")
-        )
+        blank = self._array(settings["blank"], "<f4").reshape(channels)
+        blank = blank.copy() if made.zero is None else blank.round().clip(0, 255).astype(np.uint8)
+        form = self._in_tiles if settings.get("winograd") else self._directly
+        shared = {"source": Place(source), "source_bytes": inputs, "a": float(settings.get("addend_scale", 0))}
+        fill = _call(Kernel.FILL_OUTSIDE, made.level, source=blank, target=Place(made), target_step=made.pixel_bytes)
+        layer = [call | shared for call in form(source, made, addend, filters, settings)]
+        return [layer, [fill] if made.zero is None else [fill, _border(made)]]
 
-        scales, biases = (np.tile(values, 1 + upsample) for values in (scales, biases))
+    def _directly(
+        self, source: Map, made: Map, addend: Map | None, filters: np.ndarray, settings: dict[str, Any]
+    ) -> Iterator[Call]:
+        upsample = bool(settings["upsample"])
+        scales, biases = (
+            np.tile(self._array(settings[name], "<f4").reshape(made.channels), 1 + upsample)
+            for name in ("scales", "biases")
+        )
         for row, part in enumerate(upsampling_rows(filters) if upsample else [filters]):
             shifted = (
                 biases - source.zero * part.sum(axis=(1, 2, 3), dtype=np.int32) * scales if source.zero else biases
@@ -106,27 +129,49 @@ class Program:
             for kernel, first, block in self._blocks(len(part), made):
                 chosen, key = slice(first, first + block), (repr(settings["weights"]), *part.shape, row, first)
                 if key not in self._packed:  # the sampler's steps share their weights
-                    self._packed[key] = _packed(_padded(part[chosen], block))
+                    self._packed[key] = packing.packed_filters(packing.padded(part[chosen], block), self.target)
                 yield _call(
                     kernel,
                     source.level if upsample else made.level,
-                    source=Place(source),
                     target=Place(made, first),
                     other=Place(addend, first) if addend else 0,
                     weights=self._packed[key],
-                    scales=_padded(scales[chosen].astype("f4"), block),
-                    biases=_padded((shifted[chosen] + 0.5 * (made.zero is not None)).astype("f4"), block),
+                    scales=packing.padded(scales[chosen].astype("f4"), block),
+                    biases=packing.padded((shifted[chosen] + 0.5 * (made.zero is not None)).astype("f4"), block),
                     side=part.shape[-1],
-                    source_bytes=inputs,
-                    source_step=inputs * stride,
+                    source_step=source.channels * settings["stride"],
                     target_step=made.pixel_bytes * (1 + upsample),
                     target_down=made.pixel_bytes * row,
-                    a=float(settings.get("addend_scale", 0)),
                 )
-        blank = blank.copy() if made.zero is None else blank.round().clip(0, 255).astype(np.uint8)
-        yield _call(Kernel.FILL_OUTSIDE, made.level, source=blank, target=Place(made), target_step=made.pixel_bytes)
-        if made.zero is not None:
-            yield _border(made)
+
+    def _in_tiles(
+        self, source: Map, made: Map, addend: Map | None, filters: np.ndarray, settings: dict[str, Any]
+    ) -> Iterator[Call]:
+        _require((settings["stride"], filters.shape[-1], source.zero) == (1, 3, 0) and made.zero is not None)
+        _require(source.channels % winograd.CHANNEL_MULTIPLE == 0)
+        by_position = (winograd.POSITIONS, made.channels)
+        block = next(size for size in self.target.blocks if made.channels % size == 0)
+        if (key := (repr(settings["tile_weights"]), *filters.shape)) not in self._packed:
+            weights = self._array(settings["tile_weights"], "i1").reshape(*by_position, source.channels)
+            self._packed[key] = packing.packed_positions(weights, block, self.target)
+        multipliers = self._array(settings["multipliers"], "<i2").reshape(winograd.POSITIONS)
+        _require(bool((multipliers > 0).all()))
+        scales = self._array(settings["tile_scales"], "<f4").reshape(by_position).astype(float)
+        scales *= self._array(settings["scales"], "<f4").reshape(made.channels) * (winograd.UNIT / multipliers[:, None])
+        self.widest = max(self.widest, source.channels)
+        yield _call(
+            Kernel[f"WINOGRAD_{block}"],
+            made.level,
+            pixels=Place(f"tiles {made.level}"),
+            target=Place(made),
+            other=Place(addend) if addend else 0,
+            weights=self._packed[key][0],
+            starts=self._packed[key][1],
+            multipliers=packing.spread_multipliers(multipliers),
+            scales=packing.by_block(scales, block, "f4"),
+            biases=self._array(settings["biases"], "<f4").reshape(made.channels) + np.float32(0.5),
+            target_step=made.pixel_bytes,
+        )
 
     def _blocks(self, outputs: int, made: Map) -> Iterator[tuple[Kernel, int, int]]:
         """A kernel, its first output and its count of them, until all are covered."""
@@ -136,7 +181,7 @@ class Program:
         first = 0
         while first < outputs:
             block = next(size for size in self.target.blocks if size <= outputs - first)
-            yield Kernel(block), first, block
+            yield Kernel[f"CONVOLVE_{block}"], first, block
             first += block
 
     def _new(self, name: str, level: int, channels: int, zero: int | None) -> Map:
@@ -162,7 +207,8 @@ def _require(holds: bool) -> None:
 
 
 def _call(kernel: Kernel, level: int, **fields: Any) -> Call:
-    return {"kernel": kernel, "level": level, "pixels": Place(f"pixels {level}"), **fields}
+    listed = "tiles" if kernel == Kernel.OUTLINE_TILES else "pixels"
+    return {"kernel": kernel, "level": level, "pixels": Place(f"{listed} {level}"), **fields}
 
 
 def _pointwise(kernel: Kernel, maps: list[Map], made: Map, offset: int, **terms: float) -> Call:
@@ -173,22 +219,3 @@ def _pointwise(kernel: Kernel, maps: list[Map], made: Map, offset: int, **terms:
 def _border(made: Map) -> Call:
     zeros = np.full(made.channels, made.zero, np.uint8)
     return _call(Kernel.FILL_BORDER, made.level, source=zeros, target=Place(made), target_step=made.pixel_bytes)
-
-
-def _padded(values: np.ndarray, outputs: int) -> np.ndarray:
-    return values if len(values) == outputs else np.resize(values, (outputs, *values.shape[1:]))
-
-
-def _packed(filters: np.ndarray) -> np.ndarray:
-    """In the order that the kernel reads them: by row, column and group of inputs, then output, then input."""
-    outputs, inputs, side, _ = filters.shape
-    packed = aligned_bytes(filters.size).view(np.int8)
-    grouped = filters.reshape(outputs, inputs // DEPTH, DEPTH, side, side).transpose(3, 4, 1, 0, 2)
-    packed.reshape(grouped.shape)[...] = grouped
-    return packed
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    """Zeros that start on a cache line. Pages that are never touched take no memory."""
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][:size]

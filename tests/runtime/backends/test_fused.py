@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from types import SimpleNamespace
 
@@ -19,12 +20,13 @@ from ptrt.runtime import BundleError
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cpu.backend import CpuBackend
 from ptrt.runtime.backends.cpu.compiler import host_targets
-from ptrt.runtime.backends.cpu.layout import AVX2, MARGINS, PORTABLE
+from ptrt.runtime.backends.cpu.layout import AVX512, MARGINS, PORTABLE
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.backends.cuda.driver import gpu_problem
 from ptrt.runtime.bundle.graphs import FUSED, Graph
 from ptrt.runtime.bundle.manifest import Bundle, GraphContent
+from ptrt.runtime.core import winograd
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE
@@ -32,7 +34,9 @@ from ptrt.runtime.imaging.slices import MAX_SIDE
 pytestmark = pytest.mark.plain_install
 
 TASK = Task(("t1",), "t2")
-TARGETS = pytest.mark.parametrize("target", [*host_targets(), PORTABLE], ids=lambda target: target.name)
+# AVX-512's layout without its instructions, so that any processor checks its blocks and lanes.
+WIDE = AVX512._replace(name="wide", features=(), dot=None)
+TARGETS = pytest.mark.parametrize("target", [*host_targets(), PORTABLE, WIDE], ids=lambda target: target.name)
 
 
 def random_graph(rng, wide, deep):
@@ -45,11 +49,17 @@ def random_graph(rng, wide, deep):
         arrays = {"weights": rng.integers(-127, 128, shape, np.int8), "scales": np.full(shape[0], scale, "f4")}
         arrays |= {name: rng.integers(20, 120, shape[0]).astype("f4") for name in ("biases", "blank")}
         geometry = {"stride": stride, "upsample": shape[-1] == 2, "zero": zero, "addend_scale": 0.5}
+        if (stride, shape[1] % 32, shape[2]) == (1, 0, 3):
+            arrays["winograd"], arrays["multipliers"] = 1, 2 ** rng.integers(12, 15, 16, np.int16)
+            arrays["tile_weights"] = rng.integers(-30, 31, (16, *shape[:2]), np.int8)
+            arrays["tile_scales"] = 2 ** rng.integers(0, 2, (16, shape[0])).astype("f4")
         operations.append({"op": "convolve", "inputs": inputs, "output": output, **geometry, **arrays})
 
     layer(["x"], "skip", (wide, 8, 3, 3), zero=30)
     layer(["skip"], "half", (deep, wide, 3, 3), stride=2)
-    layer(["half"], "quarter", (16, deep, 3, 3), stride=2)
+    layer(["half"], "odd", (64, deep, 3, 3), stride=2)
+    layer(["odd"], "mixed", (2 * wide, 64, 3, 3))
+    layer(["mixed"], "quarter", (16, 2 * wide, 3, 3))
     layer(["quarter", "half"], "up", (deep, 16, 2, 2), zero=7)
     layer(["up"], "top", (wide, deep, 2, 2))
     layer(["top", "skip"], "sum", (wide, wide, 3, 3))
@@ -74,9 +84,22 @@ def loaded(operations, folder, target):
     return Workspace(Program(bundle, Graph(TASK, FUSED), target))
 
 
-def run(workspace, stack, mask):
+def run(workspace, stack, mask, threads=1):
     workspace.plane("stack", *mask.shape)[:], workspace.plane("mask", *mask.shape)[:] = stack, mask
-    return workspace.run(*mask.shape)[0][0].copy()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda share: share(), workspace.shares(*mask.shape, threads)))
+    return workspace.outputs(*mask.shape)[0][0].copy()
+
+
+def in_tiles(layer, source):
+    _, height, width = source.shape
+    tiles = sliding_window_view(np.pad(source, [(0, 0), (1, 2), (1, 2)]), (4, 4), (1, 2))[:, :height:2, :width:2]
+    positions = tiles.reshape(*tiles.shape[:3], 16) @ winograd.in_two_axes(winograd.INPUT).T
+    steps = winograd.UNIT / layer["multipliers"]
+    rounded = (np.floor(positions / steps + 0.5) + winograd.ZEROS).clip(0, 255) - winograd.ZEROS
+    sums = np.einsum("iyxp,poi,po->oyxp", rounded * steps, layer["tile_weights"], layer["tile_scales"], optimize=True)
+    blocks = (sums @ winograd.in_two_axes(winograd.OUTPUT).T).reshape(*sums.shape[:3], 2, 2).swapaxes(2, 3)
+    return blocks.reshape(len(sums), 2 * sums.shape[1], -1)[:, :height, :width]
 
 
 def in_numpy(operations, stack, mask):
@@ -86,7 +109,9 @@ def in_numpy(operations, stack, mask):
     maps = {"x": (np.floor(folded * 64 + 90.5).clip(0, 255), 90)}
     for layer in operations[3:-1]:
         (source, zero), weights = maps[layer["inputs"][0]], layer["weights"].astype(float)
-        if layer["upsample"]:
+        if layer.get("winograd"):
+            sums = in_tiles(layer, source)
+        elif layer["upsample"]:
             sums = np.einsum("iyx,oiab->oyaxb", source - zero, weights).reshape(len(weights), 2 * source.shape[1], -1)
         else:
             side, step = weights.shape[-1], layer["stride"]
@@ -114,7 +139,8 @@ def test_any_size_and_mask_give_numpy_s_answer(target, tmp_path_factory, seed, w
     for share in (1, 0.003, 0, 0.03):  # one workspace, so that anything stale would show
         size = 8 * rng.integers(1, 9, 2)
         stack, mask = rng.integers(-200, 400, (2, *size)) / 128, rng.random(size) < share
-        np.testing.assert_array_equal(run(workspace, stack, mask), in_numpy(operations, stack, mask))
+        found = run(workspace, stack, mask, threads=int(rng.integers(1, 4)))
+        np.testing.assert_array_equal(found, in_numpy(operations, stack, mask))
 
 
 def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):
@@ -125,7 +151,7 @@ def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):
     np.testing.assert_array_equal(run(workspace, stack, mask), in_numpy(operations, stack, mask))
     for size in ((MAX_SIDE + 8, 8), (12, 16), (0, 8)):
         with pytest.raises(ValueError, match="does not suit"):
-            workspace.run(*size)
+            workspace.shares(*size)
 
 
 @pytest.mark.parametrize(
@@ -142,11 +168,15 @@ def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):
         (3, {"scales": np.ones(4, "f4")}),
         (3, {"weights": np.ones((16, 8, 2, 2), np.int8), "upsample": True}),
         (4, {"output": "skip"}),
-        (6, {"inputs": ["quarter", "skip"]}),
-        (8, {"addend_scale": "half"}),
-        (9, {"stride": 2}),
-        (10, {"inputs": ["sum"]}),
-        (10, {"op": "exp", "output": "more"}),
+        (6, {"stride": 2}),
+        (6, {"multipliers": np.zeros(16, np.int16)}),
+        (6, {"tile_weights": np.ones((16, 16, 64), np.int8)}),
+        (8, {"inputs": ["quarter", "skip"]}),
+        (10, {"winograd": 1}),
+        (10, {"addend_scale": "half"}),
+        (11, {"stride": 2}),
+        (12, {"inputs": ["sum"]}),
+        (12, {"op": "exp", "output": "more"}),
     ],
 )
 def test_a_graph_whose_parts_do_not_fit_never_reaches_the_kernels(tmp_path, number, change):
@@ -187,13 +217,12 @@ def test_a_broken_llvmlite_is_passed_over_aloud_or_refused(ptrt, tmp_path):
     assert "onnx-cpu, int8" in done.stdout
 
 
-@pytest.mark.parametrize("target", [AVX2, PORTABLE], ids=lambda target: target.name)
-def test_without_vnni_the_cpu_back_end_runs_onnx_runtime_s_graph(target):
-    with CpuBackend(Bundle(), Settings("int8"), target) as backend:
+def test_without_avx2_the_cpu_back_end_runs_onnx_runtime_s_graph():
+    with CpuBackend(Bundle(), Settings("int8"), PORTABLE) as backend:
         assert backend.graph(TASK).name == "t1-t2.int8"
 
 
-@pytest.mark.skipif(not host_targets()[1:], reason="this processor has no VNNI")
+@pytest.mark.skipif(not host_targets(), reason="this processor does not run the kernels")
 def test_a_cold_warm_damaged_or_unwritable_cache_gives_the_same_file(ptrt, tmp_path):
     phantom("t1", shape=(132, 156, 12), spacing=(1, 1, 9)).to_filename(tmp_path / "t1.nii")
 
