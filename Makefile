@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TEST_TORCH = torch==2.13.0
-# Both run on x86-64 Linux only. Their tests are skipped elsewhere.
+# These and the Triton server run on x86-64 Linux only. Their tests are skipped elsewhere.
 ifeq ($(shell uname -sm),Linux x86_64)
 TEST_GPU_TOOLS = triton '.[tensorrt-rtx]'
 endif
@@ -24,7 +24,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports --no-cache
 	mkdir -p build/typing && ln -sfn "$(CURDIR)" build/typing/ptrt
 	cd build/typing && "$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir ../mypy \
-		$(addprefix -p ptrt.,model runtime training export calibration evaluation benchmarks cli); \
+		$(addprefix -p ptrt.,model runtime training export calibration adaptation evaluation benchmarks cli); \
 		status=$$?; rm ptrt; exit $$status
 
 # On a machine with an NVIDIA GPU, in an environment that already has the back ends to check.
@@ -53,4 +53,5 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(PIP) $(TEST_TORCH)
 	$(PIP) $(TEST_GPU_TOOLS) '.[dev,bench,dicom,cluster]'
 	$(PIP) --no-deps -e .
+	$(if $(TEST_GPU_TOOLS),$(PIP) --no-deps --upgrade --target $(VENV)/triton-server nvidia-pytriton==0.7.0)
 	touch $@

@@ -19,11 +19,11 @@ from ptrt.benchmarks.ablation_tables import ablation_tables
 from ptrt.benchmarks.held_out import SAMPLES, load_cases, predict, score
 from ptrt.benchmarks.paired_results import by_score, save_results
 from ptrt.benchmarks.variants import Variant, train_variant, variants_of
-from ptrt.evaluation.metrics import Scores
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.files import check_output, write_bytes
 from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED
 from ptrt.runtime.core.threads import granted_threads
+from ptrt.runtime.imaging.comparison import Scores
 from ptrt.training.loop import choose_device
 from ptrt.training.pool import Pool
 from ptrt.training.presets import PRESETS

@@ -82,11 +82,16 @@ def watching_memory() -> Iterator[list[float]]:
         watcher.join()
 
 
-def measure(folder: Path, source: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:
+def nifti_scans(folder: Path, source: str) -> list[Path]:
     scans = [subject.scans[source] for subject in find_subjects(folder) if source in subject.scans]
     scans = [scan for scan in scans if scan_suffix(scan) in (".nii", ".nii.gz")]  # one link stands for one file
     if not scans:
         raise InputError(f"{folder}: holds no NIfTI scan named as {source}; give BraTS or BIDS names")
+    return scans
+
+
+def measure(folder: Path, source: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:
+    scans = nifti_scans(folder, source)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         chosen = link_cohort(scans, scratch / "in", source, count)

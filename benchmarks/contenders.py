@@ -45,7 +45,7 @@ class Contender:
 
 def _default_path(work: Workload, bundle: Bundle, settings: Settings) -> Backend:
     selector = Selector(bundle, "auto" if work.on_gpu else "cpu", None, work.threads, work.engines, print)
-    return selector.choose(work.task, False).backend
+    return selector.choose(work.task).backend
 
 
 @cache

@@ -13,7 +13,6 @@ from typer import Argument, Option
 from ptrt.benchmarks import command, segmenter
 from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, by_score, markdown, paired_tests, save_results
 from ptrt.evaluation.labels import label_scores
-from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import summarise
 from ptrt.runtime import Synthesizer
 from ptrt.runtime.catalogue.subjects import Subject, find_subjects
@@ -22,6 +21,7 @@ from ptrt.runtime.core.files import check_output, write_bytes
 from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED, Task, display
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.imaging.comparison import Scores
 from ptrt.runtime.synthesis import made_from
 from ptrt.training.loop import choose_device
 

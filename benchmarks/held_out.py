@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from ptrt.evaluation.loading import in_ras
-from ptrt.evaluation.metrics import FRAME, Scores, image_scores
+from ptrt.evaluation.metrics import image_scores
 from ptrt.evaluation.truth import check_brain_alone
 from ptrt.evaluation.uncertainty import error_ranking
 from ptrt.model.architecture import Architecture
@@ -17,6 +17,7 @@ from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED, Task
 from ptrt.runtime.formats.volumes import read_real_scans
 from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.comparison import FRAME, Scores
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
 from ptrt.runtime.imaging.scan import Scan

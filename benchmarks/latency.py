@@ -68,7 +68,11 @@ def array_to_array(
 ) -> dict[str, float]:
     """The default path's median milliseconds in each stage, from scans in memory to the result in memory."""
     with Synthesizer(model, backend="auto" if on_gpu else "cpu", threads=threads, engines=engines) as synthesizer:
-        runs = [synthesizer.finish(inputs.prepare(synthesizer), target=target).timings for _ in range(1 + rounds)]
+        return stage_milliseconds(synthesizer, inputs, target, rounds)
+
+
+def stage_milliseconds(synthesizer: Synthesizer, inputs: Inputs, target: str | None, rounds: int) -> dict[str, float]:
+    runs = [synthesizer.finish(inputs.prepare(synthesizer), target=target).timings for _ in range(1 + rounds)]
     stages = {stage: [run[stage] for run in runs[1:]] for stage in ("prepare", "classify", "network", "restore")}
     stages["total"] = [sum(times) for times in zip(*stages.values(), strict=True)]
     return {stage: round(1000 * float(np.median(times)), 1) for stage, times in stages.items()}

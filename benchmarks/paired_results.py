@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.statistics import complete_cases, friedman, summarise, wilcoxon_holm
 from ptrt.runtime.core.files import write_bytes
 from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.imaging.comparison import Scores
 
 Column = list[float | None]
 

@@ -17,7 +17,6 @@ from ptrt.benchmarks.paired_results import by_score, save_results
 from ptrt.benchmarks.quality_tables import quality_table, summary
 from ptrt.evaluation.lesions import bright_ml
 from ptrt.evaluation.loading import in_ras, read_volume
-from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.study import in_threads
 from ptrt.evaluation.truth import Truth
 from ptrt.evaluation.uncertainty import error_ranking
@@ -31,6 +30,7 @@ from ptrt.runtime.core.tasks import CONTRASTS, Task
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.sources import read_source
 from ptrt.runtime.formats.volumes import is_synthetic
+from ptrt.runtime.imaging.comparison import Scores
 from ptrt.runtime.job import Job
 
 RESULTS = "quality.json"

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ptrt.benchmarks.baselines import Regressor, adversarial_update, pix2pix_adam, regression_loss
-from ptrt.evaluation.metrics import FRAME
 from ptrt.model.architecture import Architecture
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.runtime.core.tasks import PAPER_TASKS
+from ptrt.runtime.imaging.comparison import FRAME
 from ptrt.training.batches import Part, Sampler
 from ptrt.training.budget import Budget, spend
 from ptrt.training.objectives import bridge_loss, rollout_loss

@@ -1,6 +1,7 @@
 """Real slices to calibrate on, and others to judge by."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ CALIBRATION_SUBJECTS, GATE_SUBJECTS = 16, 8
 # For each task: the fewest slices and the most. Between these, all tasks together get as many as six would.
 CALIBRATION_SLICES, GATE_SLICES = (16, 32), (16, 64)
 MOST_SLICES_EACH = 8
+EXTREME = 1.7  # in a source, four deviations above the mean
 
 
 class Example(NamedTuple):
@@ -29,13 +31,22 @@ class Example(NamedTuple):
 class Examples:
     """The same few slices of each contrast of some subjects."""
 
-    def __init__(self, subjects: list[Subject], network: Network, limits: tuple[int, int], threads: int) -> None:
+    def __init__(
+        self,
+        subjects: list[Subject],
+        network: Network,
+        limits: tuple[int, int],
+        threads: int,
+        *,
+        extremes: bool = False,
+    ) -> None:
         wanted = int(np.clip(6 * limits[1] // len(network.tasks), *limits))
         count = min(MOST_SLICES_EACH, -(-wanted // len(subjects)))
         # Each subject gives other heights, so that together they cover the brain.
         phases = (0.5 + 0.382 * np.arange(len(subjects))) % 1
         with ThreadPoolExecutor(min(threads, 4)) as pool:
-            self._subjects = list(pool.map(lambda s, phase: _load(s, network, count, phase), subjects, phases))
+            extreme = [extremes and (count > 1 or turn % 2 == 0) for turn in range(len(subjects))]
+            self._subjects = list(pool.map(partial(_load, network, count), subjects, phases, extreme))
 
     def of(self, task: Task) -> list[Example]:
         examples = []
@@ -71,15 +82,20 @@ def load_examples(data: Path, network: Network, threads: int) -> tuple[Examples,
         return ranked[:: -(-len(ranked) // most)] if tasks_served(ranked[0]) == least else ranked[:most]
 
     return (
-        Examples(fullest(fitting, CALIBRATION_SUBJECTS), network, CALIBRATION_SLICES, threads),
+        Examples(fullest(fitting, CALIBRATION_SUBJECTS), network, CALIBRATION_SLICES, threads, extremes=True),
         Examples(fullest(judging, GATE_SUBJECTS), network, GATE_SLICES, threads),
     )
 
 
-def _load(subject: Subject, network: Network, count: int, phase: float) -> dict[str, Example]:
+def _load(network: Network, count: int, subject: Subject, phase: float, extreme: bool) -> dict[str, Example]:
     exam, _, members, *_ = read_real_exam(subject, network)
     tissue = exam.members[0].slices.mask.sum(axis=(1, 2)).cumsum()
-    chosen = np.unique(np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right"))
+    chosen = np.searchsorted(tissue, (np.arange(count) + phase) / count * tissue[-1], side="right")
+    if extreme:  # a range that never saw a bright tumour or vessel would clip one
+        chosen[0] = np.argmax(
+            sum(np.square((m.slices.centres() - EXTREME).clip(min=0)).sum((1, 2)) for m in members.values())
+        )
+    chosen = np.unique(chosen)
     return {
         contrast: Example(slices.select(chosen), exam.grid.on_canvas(brain.values(), brain.mask)[chosen])
         for contrast, (brain, slices, *_) in members.items()

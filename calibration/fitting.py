@@ -1,26 +1,27 @@
-"""Choosing each task's ranges, its rounded weights, and the layers that stay in float."""
+"""Choosing each task's ranges and its rounded weights."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import onnx
 
-from ptrt.calibration.observation import Feeds, Range, channel_peaks, observe
+from ptrt.calibration.examples import Example
+from ptrt.calibration.observation import Feeds, Moment, Moments, Range, channel_peaks, observe
 from ptrt.calibration.topology import Topology
-from ptrt.calibration.weights import Rounded, equalise, round_filters
-from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
-from ptrt.runtime.core.network import IMAGE
-from ptrt.runtime.core.onnx_sessions import cpu_session
+from ptrt.calibration.weights import Gains, Rounded, equalise, equalising_gains, round_kernel
+from ptrt.export.blueprints import whole_model
+from ptrt.export.exporter import backend_of_kind
+from ptrt.runtime.bundle.graphs import FP32, Graph
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.imaging.slices import Draw
 
-AIM_DB = REQUIRED_DB["int8"] + 3  # over the trial slices, which leaves room for the worst unseen scan
-TRIAL_SLICES = 4
-PEAK_SLICES = 96
-MAX_FLOAT_SHARE = 0.35
+DRAW = Draw(seed=1, number=0)
+PEAK_SLICES = 48
+MOMENT_TASKS = 8  # more would not change a shared kernel's rounding
 
-Weights = dict[str, Rounded]
-Builder = Callable[[Topology, dict[str, Range], Weights], onnx.ModelProto]
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -30,72 +31,72 @@ class Fit:
     graph: Topology
     feeds: Feeds
     ranges: dict[str, Range] = field(default_factory=dict)
-    weights: Weights = field(default_factory=dict)
+    weights: dict[str, Rounded] = field(default_factory=dict)
+    """By layer."""
 
 
-def fit(pairs: list[tuple[Fit, Fit]], threads: int) -> None:
-    """Fill in each task's graphs, without noise and with it. Tasks that share a kernel share its rounding."""
-    fits = [one for pair in pairs for one in pair]
-    each = -(-PEAK_SLICES // len(fits))
+class Pair(NamedTuple):
+    plain: Fit
+    noisy: Fit
 
-    def watch(pair: tuple[Fit, Fit]) -> dict[bytes, np.ndarray]:
-        (plain, noisy), moments = pair, dict[bytes, np.ndarray]()
-        plain.ranges = observe(plain.graph, plain.feeds, moments, {})
-        # Noise changes nothing before the latent, and only a little after it.
-        known = {plain.graph.lineage[name]: found for name, found in plain.ranges.items()}
-        noisy.ranges = observe(noisy.graph, noisy.feeds[::3], moments, known)
-        return moments
 
+class Quantisation(NamedTuple):
+    """What a later fit needs in order to share this one's 8-bit weights."""
+
+    gains: dict[str, Gains]
+    kernels: dict[bytes, Rounded]
+    """By the name and the values of the equalised kernel."""
+    ranges: dict[str, dict[str, Range]]
+    """By the name of the FP32 graph."""
+
+
+def fit(
+    bundle: Bundle, examples: dict[Task, list[Example]], threads: int, earlier: Quantisation | None = None
+) -> tuple[dict[Task, Pair], Quantisation]:
+    """Tasks that share a kernel share its rounding. After an `earlier` fit, ranges only widen."""
+    pairs = _float_graphs(bundle, examples)
+    fits = {Graph(task, FP32, one is pair.noisy).name: one for task, pair in pairs.items() for one in pair}
+    graphs, kernels = [one.graph for one in fits.values()], dict(earlier.kernels if earlier else {})
     with ThreadPoolExecutor(threads) as pool:
-        peaks = pool.map(lambda at, one: channel_peaks(one.graph, _some(one.feeds, each, at)), range(len(fits)), fits)
-        equalise([one.graph for one in fits], list(peaks))
-        correlations: dict[bytes, np.ndarray] = {}
+        each = -(-PEAK_SLICES // len(fits))
+        trials = [some(one.feeds, each, turn) for turn, one in enumerate(fits.values())]
+        gains = earlier.gains if earlier else equalising_gains(graphs, list(pool.map(channel_peaks, graphs, trials)))
+        list(pool.map(lambda graph: equalise(graph, gains), graphs))
+        filters = {graph.kernel_id(node): graph.filters(node) for graph in graphs for node in graph.convolutions}
+        users = {kernel: [t for t in pairs if kernel in pairs[t].noisy.graph.kernel_ids] for kernel in filters}
+        moments = dict.fromkeys(filters.keys() - kernels.keys(), Moment())
+
+        def watch(task: Task) -> Moments:
+            (plain, noisy), own = pairs[task], {k: Moment() for k in moments if task in some(users[k], MOMENT_TASKS)}
+            plain.ranges = observe(plain.graph, plain.feeds, own, {})
+            # Noise changes nothing before the latent, and only a little after it.
+            known = {plain.graph.lineage[name]: found for name, found in plain.ranges.items()}
+            noisy.ranges = observe(noisy.graph, noisy.feeds[::3], own, known)
+            return own
+
         for start in range(0, len(pairs), threads):  # a few at a time, as each task's moments are large
-            for moments in pool.map(watch, pairs[start : start + threads]):
-                for kernel, moment in moments.items():
-                    correlations[kernel] = correlations.get(kernel, 0) + moment
-        filters = {one.graph.kernel_id(n): one.graph.filters(n) for one in fits for n in one.graph.convolutions}
-        rounded = dict(
-            zip(filters, pool.map(round_filters, filters.values(), map(correlations.get, filters)), strict=True)
-        )
-    for one in fits:
-        one.weights = {node.input[1]: rounded[one.graph.kernel_id(node)] for node in one.graph.convolutions}
+            for own in list(pool.map(watch, list(pairs)[start : start + threads])):
+                moments |= {kernel: moments[kernel].plus(moment) for kernel, moment in own.items()}
+        kernels |= zip(moments, pool.map(round_kernel, map(filters.get, moments), moments.values()), strict=True)
+    for name, one in fits.items():
+        one.weights = {node.input[1]: kernels[one.graph.kernel_id(node)] for node in one.graph.convolutions}
+        if earlier:
+            one.ranges = {tensor: found.joined(earlier.ranges[name][tensor]) for tensor, found in one.ranges.items()}
+    shared = {kernel: kernels[kernel] for kernel in filters if len(users[kernel]) > 1 or len(pairs) == 1}
+    return pairs, Quantisation(gains, shared, {name: one.ranges for name, one in fits.items()})
 
 
-def _some(feeds: Feeds, count: int, turn: int = 0) -> Feeds:
-    step = -(-len(feeds) // count)
-    return feeds[turn % step :: step]
+def some(items: list[Item], count: int, turn: int = 0) -> list[Item]:
+    step = -(-len(items) // count)
+    return items[turn % step :: step]
 
 
-class FloatLayers:
-    """Finds the fewest layers to leave in float for a graph to reach the aim. Only calibration slices decide."""
+def _float_graphs(bundle: Bundle, examples: dict[Task, list[Example]]) -> dict[Task, Pair]:
+    known: dict[bytes, np.ndarray] = {}
+    with backend_of_kind(bundle, FP32, 1) as backend:
 
-    def __init__(self, build: Builder, centre: int) -> None:
-        """`centre` is the channel of the input that shows the brain."""
-        self._build, self._centre = build, centre
-        self._rankings: dict[frozenset[str], list[str]] = {}
+        def load(task: Task, draw: Draw | None) -> Fit:
+            feeds = [backend.inputs(e.slices, at, draw) for e in examples[task] for at in backend.windows(e.slices)]
+            return Fit(Topology(whole_model(bundle.content(Graph(task, FP32, draw is not None))), known), feeds)
 
-    def of(self, one: Fit) -> list[str]:
-        feeds = _some(one.feeds, TRIAL_SLICES)
-
-        def answer(model: onnx.ModelProto) -> np.ndarray:
-            session = cpu_session(model.SerializeToString())
-            return np.concatenate([session.run([IMAGE], feed)[0].ravel() for feed in feeds])
-
-        expected = answer(one.graph.model())
-        brain = np.concatenate([feed["stack"][:, self._centre].ravel() > 0 for feed in feeds])
-
-        def decibels(*floats: str) -> float:
-            return compare(expected, answer(self.built(one, list(floats))), brain).decibels
-
-        if decibels() >= AIM_DB:
-            return []
-        # The same layers are sensitive in every task, and tasks that leave the same ones out share a file.
-        if (layers := frozenset(one.weights)) not in self._rankings:
-            self._rankings[layers] = sorted(one.weights, key=decibels, reverse=True)
-        ranked, most = self._rankings[layers], max(1, int(MAX_FLOAT_SHARE * len(layers)))
-        counts = (count for count in (1, 2, 4, 8) if count < most)
-        return sorted(ranked[: next((count for count in counts if decibels(*ranked[:count]) >= AIM_DB), most)])
-
-    def built(self, one: Fit, floats: list[str]) -> onnx.ModelProto:
-        return self._build(one.graph, one.ranges, {name: w for name, w in one.weights.items() if name not in floats})
+        return {task: Pair(load(task, None), load(task, DRAW)) for task in examples}

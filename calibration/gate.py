@@ -1,12 +1,20 @@
 """The accuracy gate that an INT8 graph must pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptrt.calibration.candidates import Candidates
 from ptrt.calibration.examples import Example
-from ptrt.evaluation.metrics import mid_slice_scores
+from ptrt.calibration.fitting import DRAW
+from ptrt.export.blueprints import Blueprint
+from ptrt.export.exporter import probe_agreement
+from ptrt.runtime.backends.base import Settings
+from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
+from ptrt.runtime.bundle.graphs import FP32, FUSED, Graph
+from ptrt.runtime.imaging.comparison import plane_scores
 
 MAX_SSIM_LOST = 0.3
 
@@ -25,23 +33,66 @@ class Verdict(NamedTuple):
 class Gate:
     def __init__(self, examples: list[Example], references: list[np.ndarray]) -> None:
         self._examples, self._references = examples, references
-        self._reference_ssim = self._ssim(references)
+        self._reference_ssim = slice_scores(examples, references)[0]
 
     def judge(self, answers: list[np.ndarray]) -> Verdict:
         triples = zip(self._references, answers, self._examples, strict=True)
         worst = min(compare(expected, found, example.slices.mask).decibels for expected, found, example in triples)
-        return Verdict(worst, self._reference_ssim - self._ssim(answers))
-
-    def _ssim(self, answers: list[np.ndarray]) -> float:
-        scores = [
-            mid_slice_scores(_as_volume(made), _as_volume(real))["mid_ssim"]
-            for answer, example in zip(answers, self._examples, strict=True)
-            for made, real in zip(answer.clip(min=1e-3) * example.slices.mask, example.real, strict=True)
-            if real.max() > 0
-        ]
-        return float(np.mean(scores))
+        return Verdict(worst, self._reference_ssim - slice_scores(self._examples, answers)[0])
 
 
-def _as_volume(plane: np.ndarray) -> np.ndarray:
-    """The thinnest volume that can be scored, with this plane as its middle slice."""
-    return np.pad(plane.T[..., None], [(0, 0), (0, 0), (3, 3)])
+def slice_scores(examples: list[Example], answers: list[np.ndarray]) -> tuple[float, float]:
+    """The mean SSIM and PSNR against the real scans."""
+    made = (answer.clip(min=1e-3) * example.slices.mask for answer, example in zip(answers, examples, strict=True))
+    return plane_scores(
+        pair for images, e in zip(made, examples, strict=True) for pair in zip(images, e.real, strict=True)
+    )
+
+
+class Judged(NamedTuple):
+    blueprint: Blueprint
+    verdict: Verdict
+    measured: dict[str, Any]
+    """For the manifest."""
+
+    def line(self, graph: Graph) -> str:
+        form, layers = (
+            ("in Winograd's form", "winograd_layers") if graph.kind == FUSED else ("in float", "float_layers")
+        )
+        return (
+            f"{graph.name:28} {self.verdict.agreement_db:.1f} dB, SSIM {-self.verdict.ssim_lost:+.2f}, "
+            f"{len(self.measured[layers])} layers {form}: {'admitted' if self.verdict.passes else 'REJECTED'}"
+        )
+
+
+def judge(
+    candidates: Candidates, kinds: Sequence[str], spare: Callable[[str], tuple[str, ...]], examples: list[Example]
+) -> dict[Graph, Judged]:
+    """Each kind of graph, without noise and with it. A fused graph that fails is tried without Winograd's form."""
+    task, draws = candidates.task, (None, DRAW)
+    with open_backend("torch", candidates.bundle, Settings(FP32)) as reference:
+        gates = [Gate(examples, [reference.run_unproven(e.slices, task, draw) for e in examples]) for draw in draws]
+
+    def judged(kind: str, noisy: bool, spared: tuple[str, ...]) -> Judged:
+        candidate = candidates.build(kind, noisy, spared)
+        verdict = gates[noisy].judge(candidate.answers(examples))
+        measured: dict[str, Any] = {
+            "agreement_db": round(verdict.agreement_db, 1),
+            "measured_on": f"the worst of {len(examples)} scans that it was not calibrated on",
+            "probe_db": probe_agreement(candidate.backend, candidate.graph),
+            "ssim_lost": round(verdict.ssim_lost, 3),
+            "float_layers": [] if kind == FUSED else list(spared),
+        }
+        if kind == FUSED:
+            measured["winograd_layers"] = sorted(candidates.work(kind).keys() - spared)
+        return Judged(candidate.blueprint, verdict, measured)
+
+    found = {}
+    for kind in kinds:
+        spared = spare(kind)
+        for noisy in (False, True):
+            one = judged(kind, noisy, spared)
+            if not one.verdict.passes and one.measured.get("winograd_layers"):
+                one = judged(kind, noisy, tuple(sorted(candidates.work(kind))))
+            found[Graph(task, kind, noisy)] = one
+    return found

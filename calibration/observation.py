@@ -5,23 +5,32 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ptrt.calibration.topology import Topology
+from ptrt.runtime.core import winograd
 from ptrt.runtime.core.onnx_sessions import cpu_session
+from ptrt.runtime.imaging.intensity import SOURCE_RANGE
 
 Feeds = list[dict[str, np.ndarray]]
 
-VALUES_PER_SLICE = 16_000
+VALUES_PER_SLICE = 8000
 PATCHES_PER_SLICE = 128
 MAX_CORRELATED_INPUTS = 2400
 BLANK_SIDE = 192
-RANGE_MARGIN = 1.4  # unseen scans reach further, and clipping one costs far more than the coarser steps do
+RANGE_MARGIN = 1.15  # unseen scans reach further, and clipping one costs far more than the coarser steps do
+NOISY_RANGE_MARGIN = 1.7  # a draw is a deviation times noise, and both have long tails
+TILE_MARGIN = 0.9  # of the largest value sampled
+TILE_TRANSFORM = winograd.in_two_axes(winograd.INPUT)
 
 
 class Range(NamedTuple):
     low: float
     high: float
+    tiles: tuple[float, ...] = ()
+    """If a layer may read it in Winograd's form, the largest magnitude at each position."""
+
+    def joined(self, other: "Range") -> "Range":
+        return Range(min(self.low, other.low), max(self.high, other.high), tuple(map(max, self.tiles, other.tiles)))
 
     @property
     def grid(self) -> tuple[float, int]:
@@ -29,8 +38,22 @@ class Range(NamedTuple):
         return (self.high - self.low) / 255, round(-255 * self.low / (self.high - self.low))
 
 
-def _tensors(graph: Topology, feeds: Feeds) -> Iterator[dict[str, np.ndarray]]:
-    names = [name for name in graph.quantisable_tensors() if name in graph.producer]
+class Moment(NamedTuple):
+    """The sum of the outer products of a kernel's inputs, or 0 if none were seen."""
+
+    direct: np.ndarray | int = 0
+    tiles: np.ndarray | int = 0
+    """For each of Winograd's positions."""
+
+    def plus(self, other: "Moment") -> "Moment":
+        return Moment(self.direct + other.direct, self.tiles + other.tiles)
+
+
+Moments = dict[bytes, Moment]
+
+
+def _tensors(graph: Topology, feeds: Feeds, wanted: list[str] | None = None) -> Iterator[dict[str, np.ndarray]]:
+    names = [name for name in wanted or graph.quantisable_tensors() if name in graph.producer]
     session = cpu_session(graph.model(tap=tuple(names)).SerializeToString())
     for feed in feeds:
         yield {**feed, **dict(zip(names, session.run(names, feed), strict=True))}
@@ -56,36 +79,55 @@ def channel_peaks(graph: Topology, feeds: Feeds) -> dict[str, np.ndarray]:
     return peaks
 
 
-def observe(
-    graph: Topology, feeds: Feeds, correlations: dict[bytes, np.ndarray], known: dict[int, Range]
-) -> dict[str, Range]:
-    """Return each tensor's range, and add the second moments of each kernel's input patches to `correlations`.
+def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Range]) -> dict[str, Range]:
+    """Return each tensor's range, and add to the second moments of the inputs of each kernel that `moments` lists.
 
     Tensors whose lineage is in `known` take the range given there, and add nothing.
     """
-    rng, values, patches = np.random.default_rng(0), defaultdict(list), defaultdict(list)
+    rng, values, patches, tiles = np.random.default_rng(0), defaultdict(list), defaultdict(list), defaultdict(list)
     ranges = {name: known[key] for name in graph.quantisable_tensors() if (key := graph.lineage[name]) in known}
     for node in (node for node in graph.nodes if node.op_type == "Clip"):
         # This is the log of the deviation. Its rare high values matter most, so it keeps all that the clip allows.
-        ranges[node.input[0]] = Range(*(float(graph.constants[name]) for name in node.input[1:]))
+        ranges[node.input[0]] = Range(*(float(graph.constants[name]) for name in node.input[1:]), ())
     names = [name for name in graph.quantisable_tensors() if name not in ranges]
-    for tensors in _tensors(graph, feeds):
+    margin = NOISY_RANGE_MARGIN if "noise" in graph.input_planes else RANGE_MARGIN
+    layers = [node for node in graph.convolutions if node.input[0] not in ranges]
+    for tensors in _tensors(graph, feeds, names):
         for name in names:
             values[name].append(tensors[name].ravel()[:: tensors[name].size // VALUES_PER_SLICE | 1].copy())
-        for node in (node for node in graph.convolutions if node.input[0] not in ranges):
-            kernel = (1, 1) if node.op_type == "ConvTranspose" else graph.filters(node).shape[2:]
-            features = tensors[node.input[0]][0]
-            if len(features) * np.prod(kernel) <= MAX_CORRELATED_INPUTS and min(features.shape[1:]) >= kernel[0]:
-                windows = sliding_window_view(features, kernel, axis=(1, 2)).transpose(1, 2, 0, 3, 4)
-                y, x = (rng.integers(side, size=PATCHES_PER_SLICE) for side in windows.shape[:2])
-                patches[graph.kernel_id(node)].append(windows[y, x].reshape(PATCHES_PER_SLICE, -1))
-    for layer, rows in patches.items():
+        for node in layers:
+            features, kernel = tensors[node.input[0]][0], graph.kernel_id(node)
+            side = 1 if node.op_type == "ConvTranspose" else graph.filters(node).shape[-1]
+            if kernel in moments and len(features) * side**2 <= MAX_CORRELATED_INPUTS:
+                patches[kernel].append(_patches(features, side, rng).reshape(PATCHES_PER_SLICE, -1))
+            if graph.suits_winograd(node):
+                tiles[node.input[0], kernel].append(_patches(features, 4, rng) @ TILE_TRANSFORM.T)
+    for kernel, rows in patches.items():
         stacked = np.concatenate(rows)
-        correlations[layer] = correlations.get(layer, 0) + stacked.T @ stacked
-    return ranges | {name: least_error_range(np.concatenate(values[name])) for name in names}
+        moments[kernel] = moments[kernel].plus(Moment(direct=stacked.T @ stacked))
+    ranges |= {name: least_error_range(np.concatenate(values[name]), margin) for name in names}
+    # Rounding the sources costs more than rounding anything else, and they never pass their own limit.
+    ranges |= {name: Range(0.0, SOURCE_RANGE[1]) for name in names if graph.origin(name) == "stack"}
+    for (name, kernel), rows in tiles.items():
+        positions = np.ascontiguousarray(np.concatenate(rows).transpose(2, 0, 1))
+        if kernel in moments:
+            moments[kernel] = moments[kernel].plus(Moment(tiles=positions.swapaxes(1, 2) @ positions))
+        ranges[name] = ranges[name]._replace(
+            tiles=tuple((TILE_MARGIN * margin / RANGE_MARGIN * np.abs(positions).max(axis=(1, 2))).tolist())
+        )
+    return ranges
 
 
-def least_error_range(values: np.ndarray) -> Range:
+def _patches(features: np.ndarray, side: int, rng: np.random.Generator) -> np.ndarray:
+    """[patches, channels, side × side], from random places."""
+    y, x = (
+        (rng.integers(max(1, size - side + 1), size=(PATCHES_PER_SLICE, 1)) + np.arange(side)) % size
+        for size in features.shape[1:]
+    )
+    return features[:, y[:, :, None], x[:, None, :]].swapaxes(0, 1).reshape(PATCHES_PER_SLICE, len(features), -1)
+
+
+def least_error_range(values: np.ndarray, margin: float) -> Range:
     """The range where the squared errors of clipping and of rounding to 8 bits add up to least."""
     ordered = np.sort(values[values != 0]).astype(float)
     if not ordered.size:
@@ -96,4 +138,4 @@ def least_error_range(values: np.ndarray) -> Range:
     above = np.array([np.square(ordered[np.searchsorted(ordered, high) :] - high).sum() for high in highs])
     rounding = ordered.size * ((highs - lows[:, None]) / 255) ** 2 / 12
     low, high = np.unravel_index((rounding + below[:, None] + above).argmin(), rounding.shape)
-    return Range(RANGE_MARGIN * float(lows[low]), RANGE_MARGIN * float(highs[high]))
+    return Range(margin * float(lows[low]), margin * float(highs[high]))

@@ -19,15 +19,17 @@ def qdq_graph(graph: Topology, ranges: dict[str, Range], weights: dict[str, Roun
     constants: dict[str, np.ndarray] = {}
 
     def dequantised(name: str, scale: np.ndarray, values: np.ndarray | None = None, **axis: int) -> str:
-        if f"{name}.scale" not in constants:
-            grid = [f"{name}.scale", f"{name}.zero"]
-            constants.update(zip(grid, (scale.astype(np.float32), np.zeros(scale.shape, np.int8)), strict=True))
-            if values is None:
-                nodes.append(helper.make_node("QuantizeLinear", [name, *grid], [f"{name}.q"]))
-            else:
-                constants[f"{name}.q"] = np.ascontiguousarray(values)
-            nodes.append(helper.make_node("DequantizeLinear", [f"{name}.q", *grid], [f"{name}.dq"], **axis))  # type: ignore[arg-type]
-        return f"{name}.dq"
+        """Each reader of a weight gets its own node, since TensorRT fuses one into a single layer."""
+        grid, made = [f"{name}.scale", f"{name}.zero"], f"{name}.dq{'' if values is None else len(nodes)}"
+        is_new = grid[0] not in constants
+        constants.update(zip(grid, (scale.astype(np.float32), np.zeros(scale.shape, np.int8)), strict=True))
+        if values is not None:
+            constants[f"{name}.q"] = np.ascontiguousarray(values)
+        elif is_new:
+            nodes.append(helper.make_node("QuantizeLinear", [name, *grid], [f"{name}.q"]))
+        if is_new or values is not None:
+            nodes.append(helper.make_node("DequantizeLinear", [f"{name}.q", *grid], [made], **axis))  # type: ignore[arg-type]
+        return made
 
     def activation(name: str) -> str:
         return dequantised(name, np.array(max(max(-ranges[name].low, ranges[name].high) / 127, SMALLEST_SCALE)))
@@ -41,7 +43,7 @@ def qdq_graph(graph: Topology, ranges: dict[str, Range], weights: dict[str, Roun
         node = NodeProto()
         node.CopyFrom(original)
         if is_integer(node):
-            values, scales = weights[node.input[1]]
+            values, scales, *_ = weights[node.input[1]]
             transposed = node.op_type == "ConvTranspose"
             node.input[0] = activation(node.input[0])
             stored = values.swapaxes(0, 1) if transposed else values

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from ptrt.runtime.core import winograd
+
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
@@ -53,6 +55,10 @@ class Topology:
         return node.input[1].encode() + self._ids[node.input[1]]
 
     @property
+    def kernel_ids(self) -> set[bytes]:
+        return set(map(self.kernel_id, self.convolutions))
+
+    @property
     def input_planes(self) -> dict[str, int]:
         return {value.name: value.type.tensor_type.shape.dim[1].dim_value for value in self.template.graph.input}
 
@@ -72,6 +78,18 @@ class Topology:
         return node.op_type == "Add" and all(
             maker is not None and (maker.op_type in (*CONVOLUTIONS, "Relu") or self.is_sum(maker)) for maker in makers
         )
+
+    def origin(self, name: str) -> str:
+        """The tensor whose values this one holds, selected or rearranged."""
+        maker = self.producer.get(name)
+        return self.origin(maker.input[0]) if maker and maker.op_type in ("Slice", "SpaceToDepth") else name
+
+    def suits_winograd(self, node: NodeProto) -> bool:
+        """A 3 x 3 layer of stride 1 that is wide enough, and reads a ReLU."""
+        outputs, inputs, *kernel = self.filters(node).shape
+        is_plain = kernel == [3, 3] and attribute(node, "strides") == [1, 1]
+        maker = self.producer.get(node.input[0])
+        return is_plain and winograd.suits(inputs, outputs) and maker is not None and maker.op_type == "Relu"
 
     def quantisable_tensors(self) -> list[str]:
         names = [node.input[0] for node in self.convolutions]

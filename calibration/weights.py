@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from ptrt.calibration.observation import Moment
 from ptrt.calibration.topology import CONVOLUTIONS, Topology
+from ptrt.runtime.core import winograd
 
 EQUALISING_POWER = 0.4  # at 1 every channel fills its range, but the next layer's weights grow uneven
 DAMPING = 0.01
@@ -17,10 +19,21 @@ class Rounded(NamedTuple):
     """int8, as [outputs, inputs, height, width]."""
     scales: np.ndarray
     """One per output."""
+    tile_values: np.ndarray | None = None
+    """In Winograd's form, if it has one: int8, as [positions, outputs, inputs]."""
+    tile_scales: np.ndarray | None = None
+    """[positions, outputs], in units of `scales`."""
 
 
-def equalise(graphs: list[Topology], peaks: list[dict[str, np.ndarray]]) -> None:
-    """Rescale channels, in place, so that one scale suits a whole tensor. No graph's function changes.
+class Gains(NamedTuple):
+    """What a layer's input channels and its output channels are divided by."""
+
+    reads: np.ndarray
+    writes: np.ndarray
+
+
+def equalising_gains(graphs: list[Topology], peaks: list[dict[str, np.ndarray]]) -> dict[str, Gains]:
+    """For each layer, gains after which one scale suits a whole tensor. They change no graph's function.
 
     ReLU and Add commute with a positive scale, so it can move from the layers that write a feature map to those
     that read it (Nagel et al., 2019). All graphs get the same scales, so that they still share their weights.
@@ -53,23 +66,40 @@ def equalise(graphs: list[Topology], peaks: list[dict[str, np.ndarray]]) -> None
                 seen[group].append(peak / max(peak.max(), 1e-12))
     scales = {group: np.max(shares, axis=0).clip(min=0.05) ** EQUALISING_POWER for group, shares in seen.items()}
 
-    for graph in graphs:
-        rescaled = set()
-        for node in graph.convolutions:
-            layer = node.input[1]
-            reads, writes = (scales.get(linked[role, layer], np.ones(1, "f4")) for role in ("reads", "writes"))
-            if layer not in rescaled:
-                filters = graph.filters(node) * reads[:, None, None] / writes[:, None, None, None]
-                graph.set_constant(layer, filters.swapaxes(0, 1) if node.op_type == "ConvTranspose" else filters)
-                rescaled.add(layer)
-            graph.constants[node.input[2]] = graph.constants[node.input[2]] / writes
+    return {
+        layer: Gains(*(scales.get(linked[role, layer], np.ones(1, "f4")) for role in ("reads", "writes")))
+        for layer in {node.input[1] for graph in graphs for node in graph.convolutions}
+    }
 
 
-def round_filters(filters: np.ndarray, correlation: np.ndarray | None) -> Rounded:
+def equalise(graph: Topology, gains: dict[str, Gains]) -> None:
+    """In place."""
+    rescaled = set()
+    for node in graph.convolutions:
+        reads, writes = gains[layer := node.input[1]]
+        if layer not in rescaled:
+            filters = graph.filters(node) * reads[:, None, None] / writes[:, None, None, None]
+            graph.set_constant(layer, filters.swapaxes(0, 1) if node.op_type == "ConvTranspose" else filters)
+            rescaled.add(layer)
+        graph.constants[node.input[2]] = graph.constants[node.input[2]] / writes
+
+
+def round_kernel(filters: np.ndarray, moment: Moment) -> Rounded:
+    """Also in Winograd's form, if its inputs were seen in that."""
+    direct = _round_filters(filters, moment.direct)
+    if not isinstance(moment.tiles, np.ndarray):
+        return direct
+    positions = filters.reshape(*filters.shape[:2], -1) @ winograd.in_two_axes(winograd.KERNEL).T
+    each = [_round_filters(positions[:, :, at, None, None], seen) for at, seen in enumerate(moment.tiles)]
+    values, scales = np.stack([one.values[..., 0, 0] for one in each]), np.stack([one.scales for one in each])
+    return direct._replace(tile_values=values, tile_scales=scales / direct.scales)
+
+
+def _round_filters(filters: np.ndarray, correlation: np.ndarray | int) -> Rounded:
     """Round one input at a time, and let the inputs still to come make up for the error (Frantar et al., GPTQ)."""
     scales = np.abs(filters).max(axis=(1, 2, 3)).clip(min=1e-6) / 127
     scaled = filters / scales[:, None, None, None]
-    if correlation is None or not correlation.any():
+    if not isinstance(correlation, np.ndarray) or not correlation.any():
         return Rounded(scaled.round().astype(np.int8), scales)
     # In an upsampling layer, each position of the kernel is a filter of its own.
     order = (1, 0, 2, 3) if len(correlation) == filters.shape[1] else (1, 2, 3, 0)

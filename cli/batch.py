@@ -1,6 +1,7 @@
 """`ptrt batch`."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -28,6 +29,7 @@ def batch(
         str | None, Option(metavar="CONTRASTS", help="Make these where they are lacking. [default: t1,t2,flair]")
     ] = None,
     model: options.Model = None,
+    profile: options.Profile = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
     mask: Annotated[Path | None, Option(metavar="DIR", help="A folder with a brain mask for each subject.")] = None,
@@ -48,6 +50,7 @@ def batch(
     """Fill in the contrasts that a cohort lacks, from all that each subject has. Run it again to resume."""
     from ptrt.runtime.cohort import Cohort
     from ptrt.runtime.cohort.lines import outcome_lines, plan_lines, plan_notes
+    from ptrt.runtime.cohort.self_check import would_gain_from_adapting
     from ptrt.runtime.cohort.summary import PAGE
 
     if not (share := re.fullmatch(r"([0-9]+)/([0-9]+)", shard)):
@@ -59,6 +62,7 @@ def batch(
         target=value_of(target),
         fill=fill,
         model=model,
+        profile=profile,
         backend=value_of(backend) or "auto",
         precision=value_of(precision),
         mask=mask,
@@ -78,6 +82,10 @@ def batch(
         options.note(printable(line))
     outcome = _run(cohort, scheduler)
     print(*map(printable, outcome_lines(outcome, cohort.plan)), sep="\n")
+    if would_gain_from_adapting(outcome.measured):
+        command = ["ptrt", "adapt", folder, "--out", "our-site.profile", *(["--model", model] if model else [])]
+        learn = printable(shlex.join(map(str, command)))
+        print(f"These scores are low. Run `{learn}`, and then this command with --profile our-site.profile")
     if outcome.records or outcome.lacking:
         print(f"See {out / PAGE}")
     if outcome.failed:

@@ -1,33 +1,62 @@
 """`ptrt build`."""
 
+import shlex
 import sys
-from enum import Enum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from ptrt.cli.options import Engines, Model, Source, Target, value_of
-from ptrt.runtime.backends.registry import BACKENDS
-from ptrt.runtime.core.errors import BundleError
-
-EnginePrecision = Enum("EnginePrecision", {name: name for name in BACKENDS["tensorrt"].kinds})  # type: ignore[misc]
+from ptrt.cli import options
+from ptrt.cli.options import value_of
+from ptrt.runtime.core.errors import BundleError, InputError
 
 
 def build(
-    model: Model = None,
-    precision: Annotated[EnginePrecision | None, Option(case_sensitive=False, help="[default: fp16]")] = None,
+    model: options.Model = None,
+    profile: options.Profile = None,
+    precision: options.Precision = None,
     arch: Annotated[
         str | None, Option(metavar="sm_86", help="Build for another machine's GPU, with TensorRT-RTX. Needs no GPU.")
     ] = None,
-    engines: Engines = None,
-    source: Source = None,
-    target: Target = None,
+    engines: options.Engines = None,
+    source: options.Source = None,
+    target: options.Target = None,
+    triton: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a model repository for Triton Inference Server instead.")
+    ] = None,
+    instances: Annotated[
+        int | None, Option(min=1, max=64, help="With --triton: processes for each device. [default: 2]")
+    ] = None,
+    backend: options.Backend = None,
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Build TensorRT engines now, and not on first use. --from and --to narrow it to some tasks."""
-    from ptrt.runtime.backends.cuda.prebuild import build_engines
-    from ptrt.runtime.bundle.manifest import Bundle
+    if triton is None and (instances or backend or threads or overwrite):
+        raise InputError("--instances, --backend, --threads and --overwrite go with --triton DIR")
+    if triton is not None and (arch or source or target):
+        raise InputError("--triton serves every task, and builds no engine; leave out --arch, --from and --to")
+    if triton is not None:
+        from ptrt.runtime.serving.repository import local_addresses, write_repository
 
-    bundle = Bundle(model)
+        chosen = {"backend": value_of(backend) or "auto", "precision": value_of(precision), "threads": threads}
+        written = write_repository(
+            triton,
+            model=model,
+            profile=profile,
+            engines=engines,
+            instances=instances or 2,
+            overwrite=overwrite,
+            **chosen,
+        )
+        start = shlex.join(["tritonserver", f"--model-repository={triton}", *local_addresses()])
+        return print(f"Wrote {written}. Serve it with", start, sep="\n")
+
+    from ptrt.runtime.backends.cuda.prebuild import build_engines
+    from ptrt.runtime.bundle.profiles import open_bundle
+
+    bundle = open_bundle(model, profile)
     known = bundle.network.tasks
     sources = source and (value_of(source),)
     tasks = [task for task in known if sources in (None, task.sources) and value_of(target) in (None, task.target)]

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from ptrt.runtime.bundle.manifest import Bundle
 
 
-def _require_training_libraries(purpose: str) -> None:
-    for module in ("torch", "onnx", "onnxscript", "safetensors", "scipy"):
+def require_training_libraries(purpose: str) -> None:
+    for module in ("torch", "onnx", "onnxscript", "scipy"):
         require(module, "train", purpose)
 
 
@@ -27,7 +27,7 @@ def export(
     engines: options.Engines = None,
 ) -> None:
     """Make a bundle of FP32 and FP16 ONNX graphs, checked against PyTorch, and TensorRT engines if it can."""
-    _require_training_libraries("export")
+    require_training_libraries("export")
     from ptrt.export import exporter
 
     bundle = exporter.export(run, out, steps=steps, overwrite=overwrite, threads=threads or granted_threads())
@@ -51,7 +51,7 @@ def calibrate(
     threads: options.Threads = None,
 ) -> None:
     """Add INT8 graphs, admitting each only if it passes the accuracy gate on scans it has not seen."""
-    _require_training_libraries("calibration")
+    require_training_libraries("calibration")
     from ptrt.calibration import calibrator
 
     calibrator.calibrate(bundle, data, threads=threads or granted_threads())

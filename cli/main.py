@@ -1,7 +1,10 @@
 """The `ptrt` command. Commands import their work lazily, so that `--help` and `synth` start fast."""
 
+from typing import Annotated
+
 import typer
 
+from ptrt.cli.adapt import adapt
 from ptrt.cli.batch import batch
 from ptrt.cli.bench import bench
 from ptrt.cli.build import build
@@ -21,8 +24,28 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from ptrt.runtime import __version__
+
+        print(f"ptrt {__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(synth)
 app.command()(batch)
+app.command()(adapt)
 app.command()(prepare)
 app.command()(train)
 app.command()(export)

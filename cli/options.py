@@ -24,7 +24,8 @@ Others = Annotated[
     list[str] | None, Option("--with", metavar="[CONTRAST=]SCAN", help="Another contrast of this subject. Repeatable.")
 ]
 Model = Annotated[Path | None, Option(metavar="BUNDLE", help="A bundle folder. [default: the bundled model]")]
-Backend = Annotated[BackendName | None, Option(case_sensitive=False, help="[default: auto, the fastest that works]")]
+Profile = Annotated[Path | None, Option(metavar="FILE", help="Your site's profile, from `ptrt adapt`.")]
+Backend = Annotated[BackendName | None, Option(case_sensitive=False, help="[default: auto, what finishes first]")]
 Precision = Annotated[PrecisionName | None, Option(case_sensitive=False, help="[default: the back end's own]")]
 Samples = Annotated[
     int | None, Option(min=2, max=MAX_SAMPLES, help="Write the mean of this many draws, and their deviation as _sd.")

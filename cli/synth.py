@@ -10,6 +10,7 @@ from typer import Argument, Option
 from ptrt.cli import options
 from ptrt.cli.options import value_of
 from ptrt.cli.startup import import_lean
+from ptrt.cli.text import printable
 from ptrt.runtime.core.errors import OutputError
 from ptrt.runtime.core.tasks import CONTRASTS, display
 
@@ -24,6 +25,7 @@ def synth(
     source: options.Source = None,
     target: options.Target = None,
     model: options.Model = None,
+    profile: options.Profile = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
     mask: Annotated[Path | None, Option(metavar="FILE", help="A brain mask on the scan's grid.")] = None,
@@ -53,7 +55,13 @@ def synth(
         # Files are read while the model loads. Choosing among a folder's scans needs the model.
         reading = None if is_folder(scan) else stack.enter_context(ThreadPoolExecutor(1)).submit(read_files)
         with timings.of("load"):
-            settings = {"precision": value_of(precision), "threads": threads, "engines": engines}
+            settings = {
+                "precision": value_of(precision),
+                "threads": threads,
+                "engines": engines,
+                "profile": profile,
+                "scans": 1,
+            }
             synthesizer = Synthesizer(model, backend=value_of(backend) or "auto", notify=options.note, **settings)
         stack.enter_context(synthesizer)
         if reading:
@@ -87,8 +95,9 @@ def summary(result: "Synthesis") -> str:
     basis = {"given": "as given", "name": "by its name", "image": "by the image"}[result.source_basis]
     stages = ", ".join(f"{stage} {1000 * seconds:.0f} ms" for stage, seconds in result.timings.items())
     sources = " + ".join(map(display, result.sources))
+    profile = f", with {printable(str(result.profile))}" * result.adapted
     return (
-        f"Task       {sources} -> {display(result.target)} (source {basis}), {result.steps} steps\n"
+        f"Task       {sources} -> {display(result.target)} (source {basis}), {result.steps} steps{profile}\n"
         f"Back end   {result.backend}, {result.precision}, on {result.device}\n"
         f"Agreement  {result.agreement_db:.1f} dB with PyTorch in the bundle's record, "
         f"{result.probe_db:.1f} dB on its probe here\n"

@@ -14,6 +14,7 @@ from ptrt.runtime.core.threads import granted_threads
 def verify(
     scans: Annotated[list[Path] | None, Argument(metavar="[SCAN]...", help="[default: the bundle's probe]")] = None,
     model: options.Model = None,
+    profile: options.Profile = None,
     backend: options.Backend = None,
     source: options.Source = None,
     target: options.Target = None,
@@ -27,6 +28,7 @@ def verify(
     checks = verification.verify(
         scans or [],
         model,
+        profile=profile,
         backend=None if value_of(backend) == "auto" else value_of(backend),
         source=value_of(source),
         target=value_of(target),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import surface_distance
 
-from ptrt.evaluation.metrics import Scores
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.comparison import Scores
 from ptrt.runtime.imaging.geometry import bounding_box
 
 NECROSIS, OEDEMA, ENHANCING = 1, 2, 3

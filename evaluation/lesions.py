@@ -8,8 +8,8 @@ import numpy as np
 from nibabel.affines import voxel_sizes
 from scipy import ndimage
 
-from ptrt.evaluation.filters import dilated, eroded
-from ptrt.evaluation.metrics import Scores, check_shapes, labelled
+from ptrt.runtime.imaging.comparison import Scores, check_shapes, labelled
+from ptrt.runtime.imaging.filters import dilated, eroded
 from ptrt.runtime.imaging.foreground import fill_holes
 from ptrt.runtime.imaging.geometry import Box, bounding_box
 
@@ -70,6 +70,10 @@ class Lesions:
         self._searched = self._normal & eroded(fill_holes(self._brain), EDGE_VOXELS)
         # An edge that lies one voxel off is no invention.
         self._ceiling = EXCESS * dilated(self._real)
+
+    def __len__(self) -> int:
+        """The labelled lesions that the real scan shows."""
+        return len(self._visible or ())
 
     def scores(self, synthetic: np.ndarray) -> Scores:
         check_shapes(synthetic, self._whole)

@@ -15,13 +15,13 @@ from tqdm import tqdm
 from ptrt.evaluation import statistics
 from ptrt.evaluation.labels import NECROSIS, NUMBERINGS, OEDEMA, label_scores
 from ptrt.evaluation.loading import Numbering, read_labels
-from ptrt.evaluation.metrics import Scores
 from ptrt.evaluation.pairing import Pair, Remark, pair_folders
 from ptrt.evaluation.reference import Reference
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import ALIASES, CONTRASTS
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.names import LABELS
+from ptrt.runtime.imaging.comparison import Scores
 
 KINDS = (*CONTRASTS, LABELS)
 MAX_DEFAULT_THREADS = 8  # each holds a pair in memory

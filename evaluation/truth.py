@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ptrt.evaluation.filters import eroded
 from ptrt.evaluation.lesions import Lesions
-from ptrt.evaluation.metrics import Comparison, Scores
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.comparison import Comparison, Scores
+from ptrt.runtime.imaging.filters import eroded
 from ptrt.runtime.imaging.foreground import fill_holes
 from ptrt.runtime.imaging.geometry import axial_spacing, axial_view, bounding_box
 from ptrt.runtime.imaging.plausibility import has_skull

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ptrt.evaluation.metrics import Scores, check_shapes, fitted_gain
+from ptrt.runtime.imaging.comparison import Scores, check_shapes, fitted_gain
 from ptrt.runtime.imaging.geometry import bounding_box
 
 

@@ -13,7 +13,7 @@ from ptrt.runtime.bundle.manifest import GraphContent
 
 Operation = dict[str, Any]
 
-NUMBERS_BY_TASK = ("scale", "zero", "addend_scale")
+NUMBERS_BY_TASK = ("scale", "zero", "addend_scale", "winograd")
 
 
 class Place(NamedTuple):
@@ -28,6 +28,10 @@ class Blueprint(ABC):
     constants: list[bytes]
     most_inline: int
     """A constant of up to this many bytes stays in the graph's own file, if all tasks agree on it."""
+
+    def share_constants(self, known: dict[bytes, bytes]) -> None:
+        """So that memory holds one copy of the weights, however many tasks have them."""
+        self.constants = [known.setdefault(content, content) for content in self.constants]
 
     @abstractmethod
     def file(self, places: list[Place | None]) -> bytes:

@@ -28,11 +28,11 @@ class Draft:
 
     def add_graphs(self, kind: str, graphs: Iterable[tuple[Task, Sequence[Blueprint]]]) -> None:
         """Each task's graph without noise and with it. The first task of each shape lends its name to the files."""
-        known: dict[bytes, bytes] = {}  # so that memory holds one copy of the weights
+        known: dict[bytes, bytes] = {}
         groups: dict[tuple[bytes, bytes], dict[Task, tuple[Blueprint, Blueprint]]] = defaultdict(dict)
         for task, (plain, noisy) in graphs:
             for blueprint in (plain, noisy):
-                blueprint.constants = [known.setdefault(content, content) for content in blueprint.constants]
+                blueprint.share_constants(known)
             groups[plain.shape, noisy.shape][task] = plain, noisy
         for group in groups.values():
             self._add_group(kind, group)
@@ -44,7 +44,7 @@ class Draft:
         def place(column: tuple[bytes, ...], most_inline: int) -> Place | None:
             """`column` is one constant, as each task has it."""
             if len(set(column)) == 1:
-                return self._store(TENSOR_FILES[kind], column[0]) if len(column[0]) > most_inline else None
+                return self.store(TENSOR_FILES[kind], column[0]) if len(column[0]) > most_inline else None
             if column not in columns:
                 columns[column] = Place(template.table, len(rows[0]), len(column[0]))
                 for row, content in zip(rows, column, strict=True):
@@ -62,7 +62,7 @@ class Draft:
             for noisy in (False, True):
                 self.manifest["graphs"][Graph(task, kind, noisy).name] = {**where, "agreement_db": 0, "probe_db": 0}
 
-    def _store(self, file: str, content: bytes) -> Place:
+    def store(self, file: str, content: bytes) -> Place:
         key = file, hashlib.sha256(content).digest()
         if key not in self._offsets:
             with (self.folder / file).open("ab") as store:
@@ -73,17 +73,8 @@ class Draft:
     def record(self, graph: Graph, **measured: Any) -> None:
         self.manifest["graphs"][graph.name].update(measured)
 
-    def withdraw(self, rejected: list[Graph], kept: list[Graph]) -> None:
-        """Forget graphs, and delete the files that none of `kept` uses."""
-        bundle = self.seal()
-
-        def files(graphs: list[Graph]) -> set[str]:
-            return {name for g in map(bundle.template, graphs) for name in (g.file, g.table, TENSOR_FILES[g.kind])}
-
-        for name in files(rejected) - files(kept):
-            (self.folder / name).unlink(missing_ok=True)
-        for graph in rejected:
-            del self.manifest["graphs"][graph.name]
+    def withdraw(self, graph: Graph) -> None:
+        del self.manifest["graphs"][graph.name]
 
     def seal(self) -> Bundle:
         """Write the manifest for the files as they now are."""

@@ -33,6 +33,7 @@ from ptrt.runtime.core.files import atomic_folder
 from ptrt.runtime.core.network import DEVIATION, IMAGE, Network
 from ptrt.runtime.core.onnx_sessions import cpu_session
 from ptrt.runtime.core.tasks import CONTRASTS, PAPER_TASKS, Task
+from ptrt.runtime.imaging.slices import Slices
 
 FP16_MAX = 65504.0
 FP16_HEADROOM = 16  # other scans will push activations further than the validation scans did
@@ -50,7 +51,7 @@ def export(
     """`source` is a run folder, a checkpoint or a bundle; None is the bundled model."""
     model, provenance = load_weights(source, **({"steps": steps} if steps else {}))
     check_bundle_output(out, overwrite)
-    _check_fp16_range(model, provenance["activation_peak"])
+    check_fp16_range(model, provenance["activation_peak"])
     model = model.half().float()  # stored once, in FP16, so the reference is these rounded weights
 
     with atomic_folder(out) as folder:
@@ -76,22 +77,24 @@ def export(
 def _check_graphs(draft: Draft, bundle: Bundle, kind: str, threads: int) -> float:
     """Record every graph's agreement, and return the worst."""
 
-    def agreement(graph: Graph) -> float:
-        with backend_of_kind(bundle, kind, 1) as backend:
-            return probe_agreement(backend, graph)
-
     graphs = [Graph(task, kind, noisy) for task in bundle.network.tasks for noisy in (False, True)]
     with ThreadPoolExecutor(threads) as pool:
-        figures = list(pool.map(agreement, graphs))
-    for graph, found in zip(graphs, figures, strict=True):
-        if found < REQUIRED_DB[kind]:
-            raise AccuracyError(
-                f"{graph.name} agrees with PyTorch to {found:.1f} dB, below {REQUIRED_DB[kind]:.0f}; "
-                "no bundle was written"
-            )
-        where = "the probe, by ONNX Runtime on a CPU, which computes in FP32"
-        draft.record(graph, agreement_db=found, measured_on=where, probe_db=found)
-    return min(figures)
+        figures = list(pool.map(partial(measure_float_graph, bundle), graphs))
+    for graph, measured in zip(graphs, figures, strict=True):
+        draft.record(graph, **measured)
+    return min(measured["agreement_db"] for measured in figures)
+
+
+def measure_float_graph(bundle: Bundle, graph: Graph) -> dict[str, Any]:
+    """Its figures for the manifest, or AccuracyError."""
+    with backend_of_kind(bundle, graph.kind, 1) as backend:
+        found, required = probe_agreement(backend, graph), REQUIRED_DB[graph.kind]
+    if found < required:
+        raise AccuracyError(
+            f"{graph.name} agrees with PyTorch to {found:.1f} dB, below {required:.0f}; nothing was written"
+        )
+    where = "the probe, by ONNX Runtime on a CPU, which computes in FP32"
+    return {"agreement_db": found, "measured_on": where, "probe_db": found}
 
 
 def backend_of_kind(bundle: Bundle, kind: str, threads: int) -> Backend:
@@ -116,7 +119,7 @@ def check_bundle_output(out: Path, overwrite: bool) -> None:
         raise OutputError(f"{out}: also holds {others[0]}, which replacing the bundle would delete; move it first")
 
 
-def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
+def check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
     """ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so running them there would hide an overflow."""
     shape = model.architecture
     with PeakRecorder() as recorder:
@@ -126,7 +129,7 @@ def _check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
             ]
             model(torch.from_numpy(np.concatenate(stacks, axis=1)[:1]).float(), torch.tensor(index))
     if not (peak := max(recorded_peak, recorder.peak)) * FP16_HEADROOM <= FP16_MAX:
-        raise AccuracyError(f"activations reach {peak:.3g}, so FP16 could overflow; no bundle was written")
+        raise AccuracyError(f"activations reach {peak:.3g}, so FP16 could overflow; nothing was written")
 
 
 def _network(model: ProbBBDM) -> Network:
@@ -164,15 +167,17 @@ def _probe(bundle: Bundle, threads: int) -> bytes:
     }
     with open_backend("torch", bundle, Settings(FP32, threads)) as reference:
         for task in network.tasks:
-            slices = probe_slices([arrays[source] for source in task.sources])
-            image, *deviation = reference.all_outputs(slices, task) * slices.mask
-            arrays[answer_key(task, False)] = image
-            arrays[answer_key(task, True)] = reference.run_unproven(slices, task, PROBE_DRAW) * slices.mask
-            if deviation:
-                arrays[deviation_key(task)] = deviation[0].astype(np.float16)
+            arrays |= probe_answers(reference, task, probe_slices([arrays[source] for source in task.sources]))
     packed = BytesIO()
     np.savez_compressed(packed, **arrays)
     return packed.getvalue()
+
+
+def probe_answers(reference: Backend, task: Task, slices: Slices) -> dict[str, np.ndarray]:
+    image, *deviation = reference.all_outputs(slices, task) * slices.mask
+    answers = {answer_key(task, False): image}
+    answers[answer_key(task, True)] = reference.run_unproven(slices, task, PROBE_DRAW) * slices.mask
+    return answers | {deviation_key(task): one.astype(np.float16) for one in deviation}
 
 
 def _check_classifier(bundle: Bundle, model: ProbBBDM) -> None:

@@ -30,11 +30,9 @@ class FloatGraphs:
     def of(self, task: Task, noisy: bool) -> onnx.ModelProto:
         if (key := (len(task.sources) > 1, noisy)) not in self._traced:
             self._traced[key] = self._trace(task, noisy)
-        graph, constants = onnx.ModelProto(), task_constants(self._model, task)
+        graph = onnx.ModelProto()
         graph.CopyFrom(self._traced[key])
-        for tensor in graph.graph.initializer:
-            if tensor.name in constants:
-                tensor.CopyFrom(numpy_helper.from_array(constants[tensor.name].numpy(), tensor.name))
+        set_task(graph, self._model, task)
         planes = self._network.input_planes(task, noisy)
         for value in (*graph.graph.input, *graph.graph.output):
             batch, channels, height, width = value.type.tensor_type.shape.dim
@@ -49,6 +47,15 @@ class FloatGraphs:
         axes = {0: dim("batch"), 2: stride * dim("rows", min=2), 3: stride * dim("columns", min=2)}
         template = Template(self._model, task, DEVIATION in outputs).eval()
         return _tidy(_trace(template, inputs, dict.fromkeys(inputs, axes), outputs))
+
+
+def set_task(graph: onnx.ModelProto, model: ProbBBDM, task: Task) -> None:
+    """Give a float graph the constants that the model has for this task, in place."""
+    constants = task_constants(model, task)
+    for tensor in graph.graph.initializer:
+        if tensor.name in constants:
+            values = constants[tensor.name].numpy().astype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
 
 
 def classifier_graph(model: ProbBBDM) -> onnx.ModelProto:

@@ -11,6 +11,7 @@ from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task
 # These set how fast the two kinds of slot learn: a first source is near 1, and a difference of two is small.
 FIRST_GAIN = 0.3
 FURTHER_GAIN = 3.0
+TASK_ROWS = ("task_bias", "task_weight")  # how the names end of the parameters that have a row for each task
 
 
 def slots_of(task: Task) -> list[tuple[bool, str, str]]:

@@ -21,7 +21,7 @@ INPUT, KERNEL, OUTPUT = (torch.kron(matrix, matrix) for matrix in (_INPUT, _KERN
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """For a convolution of stride 1. Hardware with BF16 is faster without it."""
-    training = torch.is_grad_enabled() and weight.requires_grad
+    training = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)
     in_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return training and in_fp32 and weight.shape[-1] == 3 and min(weight.shape[:2]) >= MIN_CHANNELS
 
@@ -54,14 +54,16 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         tiles = _tiles(x, 6, INPUT)
-        context.save_for_backward(tiles, weight)
+        context.save_for_backward(tiles if context.needs_input_grad[1] else None, weight)
         return _convolve(tiles, weight.permute(2, 3, 1, 0), x) + bias[:, None, None]
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
         (tiles, weight), (gradient,), of_x = context.saved_tensors, gradients, None
         if context.needs_input_grad[0]:
             of_x = _convolve(_tiles(gradient, 6, INPUT), weight.permute(2, 3, 0, 1).flip(0, 1), gradient)
+        if tiles is None:
+            return of_x, None, gradient.sum((0, 2, 3))
         spread = _tiles(gradient, 4, OUTPUT.T)
         of_weight = (KERNEL.T @ (spread.mT @ tiles).view(36, -1)).view(3, 3, *weight.shape[:2]).permute(2, 3, 0, 1)
         return of_x, of_weight, spread[7].sum(0)  # position (1, 1) of that transform is each tile's sum

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
+from io import BytesIO
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ptrt.runtime.core.errors import OutputError
 from ptrt.runtime.core.files import atomic_file, check_output, json_bytes
 from ptrt.runtime.core.tasks import ENHANCED, display
 from ptrt.runtime.formats.names import scan_suffix
-from ptrt.runtime.formats.nifti_writing import check_nifti_name, deviation_path, write_nifti
+from ptrt.runtime.formats.nifti_writing import check_nifti_name, deviation_path, stream_nifti, write_nifti
 from ptrt.runtime.formats.sources import Source
 
 GUESSED_ENHANCEMENT = "no contrast agent was given, so where this T1c enhances, and where it does not, is a guess"
@@ -59,6 +60,11 @@ class Synthesis:
     """The bundle's graph for this task and precision."""
     device: str
     model_hash: str
+    profile: str | None
+    """The name of its file."""
+    profile_hash: str | None
+    adapted: bool
+    """Whether the profile has this task."""
     steps: int
     samples: int | None
     seed: int
@@ -109,6 +115,14 @@ class Synthesis:
             if staged_report:
                 staged_report.write_bytes(json_bytes(self.report()))
         return paths
+
+    def to_bytes(self, *, deviation: bool = False) -> bytes:
+        """The image, or its deviation, as the content of a .nii.gz file."""
+        if (image := self.deviation if deviation else self.image) is None:
+            raise OutputError("this result has no deviation; ask for one with sd or samples")
+        with self.timings.of("write"), BytesIO() as stream:
+            stream_nifti(image, stream, compress=True)
+            return stream.getvalue()
 
     def _write_series(self, image: nib.Nifti1Image, folder: Path) -> None:
         from ptrt.runtime.formats.dicom.writing import write_series

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptrt.runtime.backends.base import Backend
 from ptrt.runtime.backends.sampling import image_and_deviation
 from ptrt.runtime.backends.selection import Selector
 from ptrt.runtime.bundle.identification import Classifier
-from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.bundle.profiles import open_bundle
 from ptrt.runtime.core.choices import check_sampling
 from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing_memory
 from ptrt.runtime.core.network import DEVIATION
@@ -24,6 +25,7 @@ from ptrt.runtime.formats.nifti_writing import image_like
 from ptrt.runtime.formats.sources import Source, read_source
 from ptrt.runtime.formats.volumes import ScanLike, as_path
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
+from ptrt.runtime.imaging.slices import Slices
 from ptrt.runtime.imaging.uncertainty import least_certain_cube
 from ptrt.runtime.job import Job, prepare_job
 from ptrt.runtime.synthesis import Synthesis, Timings, made_from
@@ -48,6 +50,8 @@ def _paired(others: Others) -> list[tuple[str | None, ScanLike]]:
     listed = list(others.items()) if isinstance(others, Mapping) else others
     if not isinstance(listed, list | tuple):
         raise InputError("others must be a list of scans, or a dict from contrast to scan")
+    if any(isinstance(other, tuple) and len(other) != 2 for other in listed):
+        raise InputError("each of others must be a scan, or a pair of a contrast and a scan")
     return [other if isinstance(other, tuple) else (None, other) for other in listed]
 
 
@@ -63,25 +67,29 @@ def read_sources(scan: ScanLike, mask: ScanLike | None, others: Others) -> tuple
 class Synthesizer:
     """Loads a model once and serves any number of scans, from any number of threads. It prints nothing.
 
-    `notify` is told of slow first-use work, such as building a TensorRT engine.
+    `notify` is told of slow first-use work, such as building a TensorRT engine. `scans` is how many it will be given,
+    if that is known: for a few, `auto` takes the CPU if that ends before a GPU would have started.
     """
 
     def __init__(
         self,
         model: str | PathLike[str] | None = None,
         *,
+        profile: str | PathLike[str] | None = None,
         backend: str = "auto",
         precision: str | None = None,
         threads: int | None = None,
         engines: str | PathLike[str] | None = None,
         notify: Callable[[str], None] = lambda message: None,
+        scans: int | None = None,
+        gpu: int = 0,
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError("threads must be at least 1")
-        self.bundle, self.threads = Bundle(model), threads or granted_threads()
+        self.bundle, self.threads = open_bundle(model, profile), threads or granted_threads()
         self._classifier = Classifier(self.bundle)
         cache = None if engines is None else Path(engines)
-        self._selector = Selector(self.bundle, backend, precision, self.threads, cache, notify)
+        self._selector = Selector(self.bundle, backend, precision, self.threads, cache, notify, scans, gpu)
         self._closed = threading.Event()
 
     def run(
@@ -102,6 +110,15 @@ class Synthesizer:
             read = self.read(scan, others=others, source=source, target=target, mask=mask)
         job = self.prepare(read.given, others=read.others, source=read.source, timings=timings)
         return self.finish(job, target=read.target, sd=sd, samples=samples, seed=seed)
+
+    def warm(self, tasks: Iterable[Task | str] | None = None) -> None:
+        """Load, build and prove now all that these tasks would on their first use. By default, every task."""
+        from ptrt.runtime.imaging import registration  # noqa: F401 (SimpleITK takes a while to load)
+        from ptrt.runtime.imaging.extractor import networks
+
+        networks.load_all(self.threads)
+        for task in self.bundle.network.tasks if tasks is None else tasks:
+            self._selector.choose(Task.from_key(task) if isinstance(task, str) else task)
 
     def read(
         self,
@@ -150,16 +167,16 @@ class Synthesizer:
     def _make(self, job: Job, task: Task, sd: bool, samples: int | None, seed: int) -> Synthesis:
         timings, noisy = Timings(job.timings), samples is not None
         with timings.of("load"):
-            backend, passed_over = self._selector.choose(task, noisy)
+            backend, passed_over, *_ = self._selector.choose(task, samples)
         with timings.of("prepare"):
             passes = job.passes(task)
         own_deviation = DEVIATION in self.bundle.network.outputs
         maps: list[np.ndarray] = []
         for part, slices in passes:
             with timings.of("load"):
-                runner = self._selector.choose(part, noisy).backend
+                runner = self._selector.choose(part, samples).backend
             with timings.of("network"):
-                made = image_and_deviation(runner, slices, part, samples, seed)
+                made = self._compute(runner, slices, part, samples, seed)
                 for whole, piece in zip(maps, made, strict=False):
                     np.copyto(whole, piece, where=slices.mask)
                 maps = maps or made
@@ -171,7 +188,9 @@ class Synthesizer:
             deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if sd or noisy else None
             cube = least_certain_cube(maps[1], first.slices.mask, job.grid.slice_mm) if own_deviation else None
         least_certain = {"error": round(cube.error, 3), "ras_mm": job.grid.in_the_world(cube.centre)} if cube else None
-        doubts = doubts_of(job, task, least_certain)
+        doubts, overlay = doubts_of(job, task, least_certain), self.bundle.overlay
+        unadapted = [str(part) for part, _ in passes if overlay.name and part not in overlay.tasks]
+        lacked = [f"the profile has no {name} task, so that ran as the model has it" for name in unadapted]
         return Synthesis(
             image=image,
             deviation=deviation,
@@ -188,6 +207,9 @@ class Synthesizer:
             graph=graph.name,
             device=backend.device,
             model_hash=self.bundle.hash,
+            profile=overlay.name,
+            profile_hash=overlay.hash,
+            adapted=task in overlay.tasks,
             steps=self.bundle.network.steps,
             samples=samples,
             seed=seed,
@@ -197,9 +219,18 @@ class Synthesizer:
             brain_ml=job.brain_ml,
             least_certain=least_certain,
             doubts=tuple(doubts),
-            notes=tuple(dict.fromkeys([*doubts, *first.given.notes, *notes_of(job, task), *passed_over])),
+            notes=tuple(dict.fromkeys([*doubts, *first.given.notes, *notes_of(job, task), *lacked, *passed_over])),
             timings=timings,
         )
+
+    def _compute(
+        self, backend: Backend, slices: Slices, task: Task, samples: int | None, seed: int
+    ) -> list[np.ndarray]:
+        try:
+            return image_and_deviation(backend, slices, task, samples, seed)
+        except PtrtError:
+            self._selector.discard(backend)
+            raise
 
     def close(self) -> None:
         self._closed.set()

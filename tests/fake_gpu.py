@@ -99,11 +99,17 @@ class FakeGpu:
         finally:
             recorded, self._thread.capturing = self.captures.pop(stream), False
 
+        generation = self.counts["destroy_graphs"]
+
         def launch():
+            assert generation == self.counts["destroy_graphs"], "a destroyed graph was launched"
             self._call("launch")
             self.queues[stream].extend(recorded)
 
         return launch
+
+    def destroy_graphs(self):
+        self._call("destroy_graphs", blocking=True)
 
     def close(self):
         self.closed = True

@@ -15,8 +15,8 @@ from ptrt.runtime.backends.cuda.engines.library import Library
 SCRATCH = 4096
 
 
-def read_graph(path):
-    return Path(path).read_bytes(), {other.name: other.read_bytes() for other in Path(path).parent.iterdir()}
+def read_graph(model, path):
+    return model, {other.name: other.read_bytes() for other in Path(path).parent.iterdir()}
 
 
 class FakeTensorRT:
@@ -50,11 +50,11 @@ class FakeTensorRT:
         return Builder(self)
 
     def OnnxParser(self, network, logger):
-        def parse_from_file(path):
-            network.path, network.content = path, read_graph(path)
+        def parse(model, path):
+            network.path, network.content = path, read_graph(model, path)
             return self.works("parse")
 
-        return Names(parse_from_file=parse_from_file)
+        return Names(parse=parse)
 
     def Refitter(self, engine, logger):
         engine = weakref.proxy(engine)
@@ -68,12 +68,12 @@ class FakeTensorRT:
         return refitter
 
     def OnnxParserRefitter(self, refitter, logger):
-        def refit_from_file(path):
-            refitter.content = read_graph(path)
+        def refit_from_bytes(model, path):
+            refitter.content = read_graph(model, path)
             self.refits.append(Path(path).name)
             return True
 
-        return Names(refit_from_file=refit_from_file)
+        return Names(refit_from_bytes=refit_from_bytes)
 
     def Runtime(self, logger):
         def deserialize_cuda_engine(plan):

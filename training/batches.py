@@ -86,11 +86,14 @@ class Sampler:
         healthy = self._takes_healthy[:, None] & self.pool.healthy & self.pool.present[:, T1]
         return torch.where(complete, 1.0, healthy * healthy_odds)
 
-    def plain(self, slot: Tensor, depth: Tensor, task: int) -> Batch:
-        """Whole slices with no augmentation."""
-        index = torch.tensor(task, device=self.device)
+    def plain(self, slot: Tensor, depth: Tensor, task: int, plantings: int = 0) -> Batch:
+        """Whole slices with no augmentation. Lesions are planted so many times over, and `emphasis` shows them."""
+        index, levels = torch.tensor(task, device=self.device), self.pool.levels[slot]
         planes, regions = self._planes(slot, depth, index, len(self.tasks[task].sources))
-        return self._batch(planes, self.pool.levels[slot], slot, index, torch.zeros_like(regions[:, :1]))
+        lesions = torch.zeros_like(regions[:, :1])
+        for _ in range(plantings):
+            lesions = lesions.maximum(plant_lesions(planes, regions, levels[..., 1], Dice(len(slot), self.device), 1))
+        return self._batch(planes, levels, slot, index, lesions)
 
     def parts(self, size: int) -> list[Callable[[], Part]]:
         """One step's slices, in parts of one task each. The calls may run on different threads."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptrt.model.task_layers import TASK_ROWS
 from ptrt.runtime.core.tasks import Task
 from ptrt.training.presets import Recipe
 from ptrt.training.task_terms import TaskTerms
@@ -63,16 +64,18 @@ class Optimiser:
     def __init__(self, model: Any, recipe: Recipe) -> None:
         self.model, self.recipe = model, recipe
         self.average = copy.deepcopy(model).requires_grad_(False)
-        self.parameters: list[Tensor] = list(model.parameters())
+        learning = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.parameters: list[Tensor] = list(learning.values())
+        self._averages: list[Tensor] = [self.average.get_parameter(name) for name in learning]
         self.device = self.parameters[0].device
         self.rate, self.steps, self.skipped = (torch.zeros((), device=self.device) for _ in range(3))
 
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         others: list[Tensor] = []
         shape = recipe.architecture
-        by_task = [p for name, p in model.named_parameters() if name.endswith(("task_bias", "task_weight"))]
+        by_task = [parameter for name, parameter in learning.items() if name.endswith(TASK_ROWS)]
         self.terms, self._boost = None, min(1.0, BOOSTED_RATE / recipe.learning_rate)
-        if shape.task_kernels and by_task:
+        if by_task and (shape.task_kernels or len(by_task) == len(learning)):
             self.terms = TaskTerms(by_task, [Task.from_key(key) for key in shape.tasks], self._boost)
             others.append(self.terms.change)
         for parameter in self.parameters:
@@ -83,7 +86,7 @@ class Optimiser:
         self.groups = list(by_shape.values())
         self.momenta = [torch.zeros(len(group), *group[0].shape, device=self.device) for group in self.groups]
         self.adam_rate, self.slot_rate = (torch.zeros((), device=self.device) for _ in range(2))
-        slots = {parameter for name, parameter in model.named_parameters() if name.endswith("slot_weight")}
+        slots = {parameter for name, parameter in learning.items() if name.endswith("slot_weight")}
         groups: list[dict[str, Any]] = [
             {"params": [p for p in others if p not in slots]},
             {"params": [p for p in others if p in slots], "lr": self.slot_rate},
@@ -103,7 +106,7 @@ class Optimiser:
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a resumed run must restore, by name. Copy into these to restore it."""
         adam = [tensor for state in self.adam.state.values() for tensor in state.values()]
-        everything = [*self.parameters, *self.average.parameters(), *self.momenta, *adam, self.steps, self.skipped]
+        everything = [*self.parameters, *self._averages, *self.momenta, *adam, self.steps, self.skipped]
         return {str(index): tensor.detach() for index, tensor in enumerate(everything)}
 
     def step(self, *compute_losses: Callable[[], Tensor], beside: Callable[[], Tensor] | None = None) -> Tensor:
@@ -154,10 +157,9 @@ class Optimiser:
 
         self.steps += 1
         forget = (20 / (self.steps + 19)).clamp(min=1 - EMA_DECAY)
-        average: list[Tensor] = list(self.average.parameters())
-        change = torch._foreach_sub(self.parameters, average)
+        change = torch._foreach_sub(self.parameters, self._averages)
         torch._foreach_mul_(change, forget)
-        torch._foreach_add_(average, change)
+        torch._foreach_add_(self._averages, change)
 
 
 class Replayed:

@@ -71,6 +71,19 @@ def scrambled(real: Slice, dice: Dice) -> Tensor:
     return 1 + 0.4 * torch.sin(dice.uniform(low=2, high=6) * mixed + dice.uniform(high=7))
 
 
+def relaxation_map(real: Slice, dice: Dice) -> Tensor:
+    """A map of T1 or of 1 / T2. It orders the tissues as a T2 or a T1 does, but with the other's texture and edges."""
+    weighted = real.t1.lerp(real.t2, dice.chance(0.5))
+    return (weighted + dice.uniform(low=0.05, high=0.5)) ** -dice.uniform(low=0.8, high=1.6)
+
+
+def tissue_share(real: Slice, dice: Dice) -> Tensor:
+    """A segmenter's probability of white matter, or of grey, which saturates as no scan does."""
+    smooth = real.t1.lerp(box_mean(real.t1, 5), dice.uniform())
+    white, solid = ((dice.uniform(low=12, high=35) * (smooth - level)).sigmoid() for level in (1.04, 0.7))
+    return white.lerp(solid - white, dice.chance(0.4)).clamp(min=0.01)
+
+
 def calibration_object(real: Slice, dice: Dice) -> Tensor:
     """A few even ellipses or blobs, sometimes in a round container with a wall."""
     y, x = torch.meshgrid(*(torch.linspace(-1, 1, n, device=dice.device) for n in real.t1.shape[2:]), indexing="ij")
@@ -91,5 +104,7 @@ OTHER_SEQUENCES: tuple[Callable[[Slice, Dice], Tensor], ...] = (
     perfusion_or_anisotropy,
     nearly_flat,
     scrambled,
+    relaxation_map,
+    tissue_share,
     calibration_object,
 )

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count, islice
 
@@ -22,7 +22,14 @@ STEPS_PER_SWAP = 10
 class Pool:
     """Its tensors never move, so a captured CUDA graph sees each new subject."""
 
-    def __init__(self, subjects: list[Subject], depth: int, device: torch.device, seed: int = 0) -> None:
+    def __init__(
+        self,
+        subjects: list[Subject],
+        depth: int,
+        device: torch.device,
+        seed: int = 0,
+        load: Callable[[Subject, int, int], Block] = load_block,
+    ) -> None:
         on_gpu = device.type == "cuda"
         budget = GPU_POOL_SHARE * torch.cuda.mem_get_info(device)[0] if on_gpu else CPU_POOL_BYTES
         shape = (depth, len(CONTRASTS) + 1, *CANVAS)
@@ -37,12 +44,13 @@ class Pool:
         self.left_out: set[str] = set()
         """Why some scans that were read are not here."""
         self.rotates = slots < len(subjects)
+        self.names = [""] * slots
 
-        self._depth, self._swaps, self._swap_at = depth, 0, 0
+        self._load, self._depth, self._swaps, self._swap_at = load, depth, 0, 0
         self._upcoming = _shuffled_forever(subjects, seed)
         workers = min(8, granted_threads())
         self._loader = ThreadPoolExecutor(workers)
-        self._loading: deque[Future[Block]] = deque()
+        self._loading: deque[tuple[str, Future[Block]]] = deque()
         self._left_to_request = float("inf") if self.rotates else slots
         try:
             self._request(workers)
@@ -54,11 +62,13 @@ class Pool:
 
     def _request(self, blocks: int) -> None:
         for subject, phase in islice(self._upcoming, int(min(blocks, self._left_to_request))):
-            self._loading.append(self._loader.submit(load_block, subject, self._depth, phase))
+            self._loading.append((subject.name, self._loader.submit(self._load, subject, self._depth, phase)))
             self._left_to_request -= 1
 
     def _swap(self) -> None:
-        block, slot = self._loading.popleft().result(), self._swaps % len(self.planes)
+        slot = self._swaps % len(self.planes)
+        self.names[slot], loading = self._loading.popleft()
+        block = loading.result()
         self._request(1)
         self.left_out.update(block.left_out)
         self._swaps += 1
@@ -72,7 +82,7 @@ class Pool:
 
     def refresh(self, step: int) -> None:
         """Replace the oldest subject, if it is time and the next has been read."""
-        if self.rotates and step >= self._swap_at and self._loading[0].done():
+        if self.rotates and step >= self._swap_at and self._loading[0][1].done():
             self._swap_at = step + STEPS_PER_SWAP
             self._swap()
 

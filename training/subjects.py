@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ptrt.runtime.catalogue.exams import read_real_exam
+from ptrt.runtime.catalogue.exams import RealExam, read_real_exam
 from ptrt.runtime.catalogue.subjects import Subject, subject_groups
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
@@ -99,8 +99,12 @@ class Block:
 
 
 def load_block(subject: Subject, depth: int, phase: int = 0) -> Block:
+    return block_of(read_real_exam(subject, ANY_NETWORK, with_labels=True), depth, phase)
+
+
+def block_of(real: RealExam, depth: int, phase: int = 0) -> Block:
     """Slices around the brain's centre, or with depth 1 the scan's middle slice. `phase` picks odd or even slices."""
-    exam, scans, members, labels, left_out = read_real_exam(subject, ANY_NETWORK, with_labels=True)
+    exam, scans, members, labels, left_out = real.exam, real.scans, real.members, real.labels, real.left_out
     first, brain = next(iter(scans.values())), exam.brain
     volumes, levels = {}, np.ones((len(CONTRASTS), 3), np.float32)
     for contrast, (own, *_) in members.items():

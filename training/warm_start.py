@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ptrt.model.architecture import Architecture
 from ptrt.model.prob_bbdm import ProbBBDM
+from ptrt.model.task_layers import TASK_ROWS
 from ptrt.runtime.backends.weights import load_weights
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import Task, without_agent
@@ -24,7 +25,7 @@ def warm_start(model: ProbBBDM, source: Path, say: Callable[[str], None]) -> dic
     rows, labels = _nearest_tasks(theirs, ours), _nearest_labels(theirs, ours)
     weights = {}
     for name, part in trained.state_dict().items():
-        if name.endswith(("task_bias", "task_weight")):
+        if name.endswith(TASK_ROWS):
             part = torch.stack([part[row].mean(0) for row in rows])
         elif name.startswith(f"classifier.layers.{len(trained.classifier.layers) - 1}."):
             part = part[labels]

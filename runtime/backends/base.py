@@ -44,6 +44,8 @@ class Settings:
     engines: Path | None = None
     notify: Callable[[str], None] = lambda message: None
     """Told of slow first-use work, such as building an engine."""
+    gpu: int = 0
+    """Among those that CUDA_VISIBLE_DEVICES leaves visible."""
 
 
 def clear_around(out: np.ndarray, window: Window) -> None:
@@ -77,6 +79,9 @@ class Backend(ABC):
         `out` is [outputs, N, H, W], for the first one or two of the network's outputs.
         """
 
+    def _load(self, graph: Graph) -> None:  # noqa: B027 (most have nothing slow to do)
+        """Slow first-use work, such as building an engine. Other threads go on computing meanwhile."""
+
     def graph(self, task: Task, noisy: bool = False) -> Graph:
         """The best of the kinds that it runs, among those that the bundle has."""
         graphs = [Graph(task, kind, noisy) for kind in self._kinds()]
@@ -97,7 +102,10 @@ class Backend(ABC):
 
     def prove(self, task: Task, noisy: bool = False) -> float:
         """Answer the bundle's probe, once per graph. Returns the agreement in dB, or raises AccuracyError."""
-        graph = self.graph(task, noisy)
+        if (graph := self.graph(task, noisy)) in self._probe_db:
+            return self._probe_db[graph]
+        if not self._closed:
+            self._load(graph)
         with self._turn:
             if graph not in self._probe_db:
                 recorded = self.bundle.measured(graph)["probe_db"]

@@ -12,11 +12,14 @@ from ptrt.runtime.imaging.slices import Draw, Slices, Window
 
 
 def load_torch_model(bundle: Bundle) -> Any:
-    for module in ("torch", "safetensors"):
-        require(module, "train", "a PyTorch back end")
+    torch = require("torch", "train", "a PyTorch back end")
     from ptrt.model.checkpoint import load_model
 
-    return load_model(str(bundle.path(WEIGHTS)))[0]
+    model = load_model(str(bundle.path(WEIGHTS)))[0]
+    for task, own in bundle.overlay.tasks.items():
+        for name, row in own.weights.items():
+            model.get_parameter(name)[bundle.network.tasks.index(task)] = torch.tensor(row)
+    return model
 
 
 class TorchBackend(Backend):

@@ -19,13 +19,15 @@ class Entry(NamedTuple):
     on_gpu: bool = False
     automatic: bool = True
     """Whether `auto` tries it."""
+    start_seconds: float = 0
+    """Roughly, with its engines built. Only that of `torch-cuda` has been measured."""
 
 
 # In the order that `auto` tries them.
 BACKENDS = {
-    "tensorrt": Entry("cuda.tensorrt:TensorRTBackend", {FP16: (FP16,), INT8: (QDQ,)}, on_gpu=True),
-    "torch-cuda": Entry("cuda.torch_cuda:TorchCudaBackend", {FP16: (FP16,)}, on_gpu=True),
-    "onnx-cuda": Entry("cuda.onnx_cuda:OnnxCudaBackend", {FP16: (FP16,), FP32: (FP32,)}, on_gpu=True),
+    "tensorrt": Entry("cuda.tensorrt:TensorRTBackend", {FP16: (FP16,), INT8: (QDQ,)}, on_gpu=True, start_seconds=1.5),
+    "torch-cuda": Entry("cuda.torch_cuda:TorchCudaBackend", {FP16: (FP16,)}, on_gpu=True, start_seconds=4),
+    "onnx-cuda": Entry("cuda.onnx_cuda:OnnxCudaBackend", {FP16: (FP16,), FP32: (FP32,)}, on_gpu=True, start_seconds=3),
     "cpu": Entry("cpu.backend:CpuBackend", {INT8: (FUSED, INT8), FP32: (FP32,)}),
     "onnx-cpu": Entry("cpu.onnx_cpu:OnnxCpuBackend", {INT8: (INT8,), FP32: (FP32,)}),
     "torch": Entry("reference:TorchBackend", {FP32: (FP32,)}, automatic=False),

@@ -37,9 +37,9 @@ class Classifier:
 
 
 def identify(
-    scan: str, probabilities: dict[str, float], given: str | None, named: str | None, enhanced: bool, option: str
+    scan: str, probabilities: dict[str, float], given: str | None, named: str | None, enhanced: bool, option: str | None
 ) -> Identity:
-    """`enhanced` says that the file declares a contrast agent. `option` starts the way to say what the scan is."""
+    """`enhanced` says that the file declares a contrast agent. `option` starts the way to say what it is, if any."""
 
     def of_sequence(contrast: str) -> float:
         return sum(share for label, share in probabilities.items() if without_agent(label) == without_agent(contrast))
@@ -48,7 +48,8 @@ def identify(
     leans_enhanced = seen == ENHANCED
     if leans_enhanced and probabilities.get("t1", 0) > IMPLAUSIBLE:  # most scans that say nothing are plain
         seen = "t1"
-    sure, ask = of_sequence(seen) >= SURE, f"say which it is with {option}t1, t1c, t2 or flair"
+    sure, ask = of_sequence(seen) >= SURE, "rename it or move it away"
+    ask = f"say which it is with {option}t1, t1c, t2 or flair" if option else ask
     if given is None and named is None and not sure:
         raise InputError(f"{scan}: neither its name nor the image shows its contrast for certain; {ask}")
     contrast, doubt = given or named or seen, None

@@ -1,5 +1,6 @@
 """Reading a bundle: a manifest, weights, graphs and a probe. docs/bundle-format.md describes the files."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptrt.runtime.bundle.graphs import FP32, TENSOR_FILES, Graph
+from ptrt.runtime.bundle.overlay import OWN_TENSORS, Overlay
 from ptrt.runtime.core.errors import BundleError
 from ptrt.runtime.core.files import temporary_files
 from ptrt.runtime.core.network import DEVIATION, IMAGE, Network
@@ -34,6 +36,7 @@ class Bundle:
     """Each file is checked against the manifest's hash before its first use."""
 
     def __init__(self, folder: str | PathLike[str] | None = None) -> None:
+        self.plain, self.overlay = self, Overlay({})
         self.folder = BUNDLED if folder is None else Path(folder)
         if not (self.folder / MANIFEST).is_file():
             raise BundleError(f"{self.folder}: not a bundle, as it has no {MANIFEST}; make one with `ptrt export`")
@@ -53,6 +56,12 @@ class Bundle:
         """Covers the manifest, and through it every file."""
         return self.manifest["hash"]
 
+    def under(self, overlay: Overlay) -> "Bundle":
+        """A view in which the overlay's tasks replace the bundle's own. Its `plain` is the bundle without them."""
+        view = copy.copy(self.plain)
+        view.overlay = overlay
+        return view
+
     def read(self, name: str) -> bytes:
         try:
             content = (self.folder / name).read_bytes()
@@ -68,7 +77,10 @@ class Bundle:
         return self.folder / name
 
     def has(self, graph: Graph) -> bool:
-        return graph.name in self.manifest["graphs"]
+        return graph.name in self._entries(graph.task)
+
+    def _entries(self, task: Task) -> dict[str, Any]:
+        return own.measured if (own := self.overlay.tasks.get(task)) else self.manifest["graphs"]
 
     def measured(self, graph: Graph) -> dict[str, Any]:
         """What export or calibration found: `agreement_db`, what it was `measured_on`, and `probe_db`."""
@@ -79,13 +91,17 @@ class Bundle:
         if not self.has(graph):
             remedy = "export it again" if graph.kind == FP32 else "run `ptrt calibrate`"
             raise BundleError(f"{self.folder}: has no {graph.name} graph that passed the gate; {remedy}")
-        return self.manifest["graphs"][graph.name]
+        return self._entries(graph.task)[graph.name]
 
     def template(self, graph: Graph) -> Graph:
         """The graph whose file this one uses, with its own row of constants."""
-        return graph._replace(task=Task.from_key(self.measured(graph).get("template", graph.task.key)))
+        return graph._replace(task=Task.from_key(self.plain.measured(graph).get("template", graph.task.key)))
 
     def content(self, graph: Graph) -> GraphContent:
+        if own := self.overlay.tasks.get(graph.task):
+            self.measured(graph)
+            shared = self.plain.content(graph).tensors if self.plain.has(graph) else {}
+            return GraphContent(own.graph_file(graph), {**shared, OWN_TENSORS: own.tensors})
         template, shared = self.template(graph), TENSOR_FILES[graph.kind]
         tensors = {shared: self.read(shared)}
         if row := self.measured(graph).get("row"):
@@ -135,7 +151,11 @@ def _network(fields: dict[str, Any]) -> Network:
 def _check_listing(manifest: dict[str, Any]) -> None:
     if any(Path(name).name != name or name in ("", "..") for name in manifest["files"].keys()):  # noqa: SIM118
         raise ValueError("it lists a file outside its folder")
-    for name, entry in manifest["graphs"].items():
+    check_entries(manifest["graphs"])
+
+
+def check_entries(graphs: dict[str, Any]) -> None:
+    for name, entry in graphs.items():
         figures, row = (entry["agreement_db"], entry["probe_db"]), entry.get("row", [0, 0])
         places = [type(end) for end in row] == [int, int] and isinstance(entry.get("template", ""), str)
         if not (places and all(type(figure) in (int, float) for figure in figures)):

@@ -32,8 +32,16 @@ def read_probe(bundle: Bundle, task: Task, noisy: bool) -> Probe:
     try:
         with np.load(BytesIO(bundle.read(PROBE)), allow_pickle=False) as stored:
             slices = probe_slices([stored[source] for source in task.sources])
-            deviation = stored[deviation_key(task)] if DEVIATION in bundle.network.outputs else None
-            return Probe(slices, stored[answer_key(task, noisy)], deviation)
+            own = bundle.overlay.tasks[task].answers if task in bundle.overlay.tasks else {}
+
+            def answer(key: str) -> np.ndarray:
+                image = stored[key]
+                if own:
+                    image[slices.mask] = own[key]
+                return image
+
+            deviation = answer(deviation_key(task)) if DEVIATION in bundle.network.outputs else None
+            return Probe(slices, answer(answer_key(task, noisy)), deviation)
     except (KeyError, ValueError, BadZipFile) as error:
         raise bundle.damaged(PROBE, str(error)) from error
 

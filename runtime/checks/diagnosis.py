@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptrt.runtime.backends.base import Settings
-from ptrt.runtime.backends.cuda.driver import gpu_problem
+from ptrt.runtime.backends.cuda.driver import gpu_problem, install_for_driver
 from ptrt.runtime.backends.cuda.onnx_cuda import SWAP
 from ptrt.runtime.backends.registry import BACKENDS, open_backend
 from ptrt.runtime.bundle.identification import Classifier
@@ -19,7 +19,7 @@ from ptrt.runtime.core.errors import PtrtError, install_hint
 CHECK_DRIVER = "check that `nvidia-smi` lists a GPU, and that a container is started with --gpus all"
 # The start of the name of the distribution that each GPU back end needs, and how to get it.
 NEEDS = {
-    "tensorrt": ("tensorrt", install_hint("tensorrt")),
+    "tensorrt": ("tensorrt", install_for_driver("tensorrt")),
     "torch-cuda": ("triton", f"{install_hint('train')}, with PyTorch's CUDA build"),
     "onnx-cuda": ("onnxruntime-gpu", SWAP),
 }

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from ptrt.runtime.backends.cuda.driver import gpu_problem, load_driver
+from ptrt.runtime.backends.cuda.driver import gpu_problem, load_driver, served_cuda
 
 CPUINFO = Path("/proc/cpuinfo")
 DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
@@ -47,14 +47,13 @@ def find_processor() -> Processor:
 def find_driver() -> Driver | None:
     if (driver := load_driver()) is None:
         return None
-    version, count, release = ctypes.c_int(), ctypes.c_int(), None
-    driver.cuDriverGetVersion(ctypes.byref(version))
+    count, release = ctypes.c_int(), None
     with suppress(OSError):
         release = re.search(r"\s(\d+\.[\d.]+)\s", DRIVER_RELEASE.read_text())
     if not gpu_problem():
         driver.cuDeviceGetCount(ctypes.byref(count))
     gpus = tuple(_describe_gpu(driver, index) for index in range(count.value))
-    return Driver(release[1] if release else None, (version.value // 1000, version.value % 1000 // 10), gpus)
+    return Driver(release[1] if release else None, served_cuda() or (0, 0), gpus)
 
 
 def _describe_gpu(driver: ctypes.CDLL, index: int) -> str:

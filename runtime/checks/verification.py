@@ -16,6 +16,7 @@ from ptrt.runtime.backends.registry import BACKENDS, open_backend
 from ptrt.runtime.bundle.agreement import REQUIRED_DB, Agreement, compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.bundle.probe import read_probe
+from ptrt.runtime.bundle.profiles import open_bundle
 from ptrt.runtime.core.errors import AccuracyError, BackendUnavailable
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.formats.sources import read_source
@@ -49,6 +50,7 @@ def verify(
     scans: list[Path],
     model: Path | None,
     *,
+    profile: Path | None = None,
     backend: str | None,
     source: str | None,
     target: str | None,
@@ -56,12 +58,12 @@ def verify(
     notify: Callable[[str], None],
 ) -> Iterator[Check]:
     """`settings` gives a back end's settings for a precision. A back end named but unusable is refused."""
-    bundle = Bundle(model)
+    bundle = open_bundle(model, profile)
     with ExitStack() as stack:
         backends = [stack.enter_context(opened) for opened in _open_all(bundle, backend, settings, notify)]
         cases = _scan_cases(scans, model, source, target, settings("fp32").threads)
         reference = None
-        if scans and find_spec("torch") and find_spec("safetensors"):
+        if scans and find_spec("torch"):
             reference = stack.enter_context(open_backend("torch", bundle, settings("fp32")))
         elif scans:
             notify("PyTorch is not installed, so latency is from your scans and accuracy from the bundle's probe")

@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.cohort import bids, channels, summary
+from ptrt.runtime.bundle.profiles import open_bundle
+from ptrt.runtime.cohort import bids, channels, self_check, summary
 from ptrt.runtime.cohort.executors import on_dask, on_threads
 from ptrt.runtime.cohort.outputs import refuse_real_scans_in
 from ptrt.runtime.cohort.planning import Case, Gap, make_plan
@@ -34,6 +34,8 @@ class Outcome:
     """The whole output folder's, with other shards', as the summary lists them."""
     lacking: list[Gap]
     """Each subject and contrast that was wanted and is not made, with the reason. Failures are not among them."""
+    measured: list[self_check.Measured] = field(default_factory=list)
+    """How near the results come, on a few subjects who have the real scan."""
 
 
 class Cohort:
@@ -53,6 +55,7 @@ class Cohort:
         target: str | None = None,
         fill: str | Sequence[str] | None = None,
         model: Folder | None = None,
+        profile: Folder | None = None,
         backend: str = "auto",
         precision: str | None = None,
         mask: Folder | None = None,
@@ -73,9 +76,12 @@ class Cohort:
         root, results = Path(folder).resolve(), Path(out).resolve()
         if not root.is_dir():
             raise InputError(f"{folder}: no such folder; for one scan, use `ptrt synth`")
-        bundle = Bundle(model)
-        bundles, caches, masks = (None if path is None else Path(path).resolve() for path in (model, engines, mask))
-        choice = ModelChoice(bundles, bundle.hash, backend, precision, threads, caches, code_hash())
+        self._bundle = bundle = open_bundle(model, profile)
+        paths = (None if path is None else Path(path).resolve() for path in (model, profile, engines, mask))
+        bundles, profiles, caches, masks = paths
+        choice = ModelChoice(
+            bundles, bundle.hash, backend, precision, threads, caches, code_hash(), profiles, bundle.overlay.hash
+        )
         self._request = Request(
             root, study_of(root), results, masks, source, target, wanted, sd, samples, seed, choice, bool(layout), dicom
         )
@@ -90,6 +96,10 @@ class Cohort:
         refuse_another_study(self._request, self._store, self.plan, overwrite)
         self.cases = self.plan.cases[shard[0] % shard[1] :: shard[1]]
         """This shard's."""
+        self._all_checks = self_check.plan_checks(self._request, self.plan)
+        self._checks = self._all_checks[shard[0] % shard[1] :: shard[1]]
+        scans = sum(len(case.targets) for case in self.plan.cases) + len(self._all_checks)
+        self._request = replace(self._request, model=replace(choice, scans=scans))
 
     def survey(self) -> tuple[list[Case], list[Record]]:
         """The cases that `run` would work on, and the records of the scans that it would keep."""
@@ -102,6 +112,10 @@ class Cohort:
             if redone:
                 waiting.append(replace(case, targets=tuple(redone)))
         return waiting, kept
+
+    def waiting_checks(self) -> list[Case]:
+        """The real scans that `run` would make again, to score them."""
+        return [c for c in self._checks if self._overwrite or self._store.standing(c, c.targets[0]).status == PENDING]
 
     def run(
         self,
@@ -116,21 +130,23 @@ class Cohort:
         """
         if not (self.plan.cases or self.plan.unserved or (self._request.out / RECORDS).is_dir()):
             return Outcome([], [], [], [], [])
-        (waiting, kept), new = self.survey(), []
-        if waiting:
+        (waiting, kept), new, finished = self.survey(), [], 0
+        if work := waiting + self.waiting_checks():
             executor = on_threads if scheduler is None else partial(on_dask, address=scheduler)
             with executor(self._request, notify) as execute:
                 self._store.open()
                 progress(0, len(waiting), [])
-                for finished, records in enumerate(execute(waiting), 1):
-                    new += records
-                    progress(finished, len(waiting), records)
+                for records in execute(work):
+                    if not self_check.is_check(records[0]):
+                        new += records
+                        finished += 1
+                        progress(finished, len(waiting), records)
         new.sort(key=lambda record: record.output)
         made, failed = ([record for record in new if record.status == status] for status in (DONE, FAILED))
-        records = self._summarise(kept)
-        return Outcome(made, failed, kept, records, summary.gaps(self.plan, records))
+        records, measured = self._summarise(kept)
+        return Outcome(made, failed, kept, records, summary.gaps(self.plan, records), measured)
 
-    def _summarise(self, kept: list[Record]) -> list[Record]:
+    def _summarise(self, kept: list[Record]) -> tuple[list[Record], list[self_check.Measured]]:
         store, out = self._store, self._request.out
         store.open()  # again, for a Dask worker that died meanwhile
         for record in kept:
@@ -148,8 +164,9 @@ class Cohort:
                 for name, content in channels.shared_files(out, self.plan.channels, records).items():
                     write(name, bytes_writer(content))
             write(summary.TABLE, bytes_writer(summary.table_bytes(self.plan, records)))
-            write(summary.PAGE, partial(summary.write_page, store, self.plan, records))
-        return records
+            checks = [store.standing(check, check.targets[0]) for check in self._all_checks]
+            write(summary.PAGE, partial(summary.write_page, store, self.plan, records, checks, self._bundle))
+        return records, self_check.measured(checks, self._bundle)
 
 
 def _contrasts(fill: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -50,6 +50,7 @@ def sidecar(sources: Sequence[Path], result: Synthesis, *, deviation: bool) -> b
         "SkullStripped": True,
         "Synthesis": {
             "ModelHash": result.model_hash,
+            **({"Profile": result.profile, "ProfileHash": result.profile_hash} if result.adapted else {}),
             "Backend": result.backend,
             "Precision": result.precision,
             "Steps": result.steps,

@@ -30,6 +30,7 @@ def plan_lines(cohort: Cohort) -> Iterator[str]:
     yield from (
         f"skip    {gap.subject}: no {display(gap.target)} is made; {gap.reason}" for gap in cohort.plan.unserved
     )
+    yield from (f"score   {check.others[-1].path.as_posix()}" for check in cohort.waiting_checks())
     yield from (f"ignore  {name}: {reason}" for name, reason in cohort.plan.ignored)
     count = sum(len(case.targets) for case in waiting if not case.problem)
     yield f"Would make {count} and keep {len(kept)}. Nothing was written."
@@ -62,6 +63,7 @@ def outcome_lines(outcome: Outcome, plan: Plan) -> Iterator[str]:
     else:
         yield "Nothing to do: no subject lacks a contrast. To make one anyway, name it with --to."
     yield from (f"Not made: {display(gap.target)} for {gap.subject}; {gap.reason}" for gap in outcome.lacking)
+    yield from map(str, outcome.measured)
     if outdated := sum(OUTDATED in record.doubts for record in outcome.records):
         yield f"Results of another version of ptrt that this command does not make again: {outdated}"
     if pending := sum(record.status == PENDING for record in outcome.records):

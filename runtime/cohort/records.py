@@ -12,6 +12,7 @@ from ptrt.runtime.cohort.request import Request
 from ptrt.runtime.formats.volumes import member_files, open_image
 
 DONE, FAILED, SKIPPED, PENDING = "done", "failed", "skipped", "pending"
+CHECKED = "checked"  # a real scan was made again, to be scored
 
 
 class Stamp(TypedDict):
@@ -71,7 +72,11 @@ def pending_record(request: Request, case: Case, target: str) -> Record:
     if case.channels:
         recipe |= {"channels": list(case.channels), "real": bool(real := case.real(target))}
         recipe |= {"from": target, "scan": real.path.as_posix()} if real else {}
-    if request.dicom:
+    if request.model.profile_hash:
+        recipe["profile_hash"] = request.model.profile_hash
+    if case.is_check:
+        recipe["check"] = True
+    elif request.dicom:
         recipe["dicom"] = True
     source, *others = (scan.path.as_posix() for scan in case.scans)
     left_out = dict(case.left_out)

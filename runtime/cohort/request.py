@@ -28,6 +28,10 @@ class ModelChoice:
     threads: int | None
     engines: Path | None
     code: str
+    profile: Path | None = None
+    profile_hash: str | None = None
+    scans: int | None = None
+    """Of the whole cohort, so that every run and shard takes the same back end."""
 
 
 @dataclass(frozen=True)

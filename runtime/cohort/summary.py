@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.cohort import self_check
 from ptrt.runtime.cohort.planning import Gap, Plan
 from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, SKIPPED, Record
 from ptrt.runtime.cohort.request import code_hash
@@ -22,7 +24,7 @@ _REPORTED = ("source_basis", "source_probability", "brain_ml", "skull_stripped",
 COLUMNS = (
     *("status", "output", "source", "from", "to", "reason", "doubts", "mask"),
     *_REPORTED,
-    *("samples", "seed", "model_hash", "seconds", "other_sources", "left_out", "notes", "sd"),
+    *("samples", "seed", "model_hash", "seconds", "other_sources", "left_out", "notes", "sd", "profile"),
 )
 _PAGE_START = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="ptrt batch">\n'
 _SIGNATURES = {TABLE: ",".join(COLUMNS[:5]).encode(), PAGE: _PAGE_START.encode()}
@@ -76,7 +78,9 @@ def table_bytes(plan: Plan, records: Sequence[Record]) -> bytes:
     return csv_bytes(COLUMNS, [*map(_row, records), *lacking])
 
 
-def write_page(store: Store, plan: Plan, records: Sequence[Record], path: Path) -> None:
+def write_page(
+    store: Store, plan: Plan, records: Sequence[Record], checks: Sequence[Record], bundle: Bundle, path: Path
+) -> None:
     """Streamed, so that a cohort's thumbnails are never in memory together."""
     from jinja2 import StrictUndefined, Template
 
@@ -91,6 +95,10 @@ def write_page(store: Store, plan: Plan, records: Sequence[Record], path: Path) 
     text = Path(__file__).with_name(PAGE).read_text(encoding="utf-8")
     parts = Template(text, autoescape=True, trim_blocks=True, undefined=StrictUndefined).generate(
         thumbnail=thumbnail,
+        profile=bundle.overlay.name,
+        measured=(measured := self_check.measured(checks, bundle)),
+        should_adapt=self_check.would_gain_from_adapting(measured),
+        unchecked=[(record.others[-1], record.reason) for record in checks if record.status == FAILED],
         doubtful=[record for record in having(DONE) if record.doubts],
         plain=[record for record in having(DONE) if not record.doubts],
         failures=[(record.output, f"from {record.source}: {record.reason}") for record in having(FAILED)],
@@ -117,5 +125,6 @@ def _row(record: Record) -> dict[str, object]:
         "seconds": round(sum(report["timings"].values()), 3) if report else None,
         "other_sources": "; ".join(record.others),
         "left_out": "; ".join(f"{name} ({reason})" for name, reason in record.left_out.items()),
+        "profile": report["profile"] if report.get("adapted") else None,
         "notes": "; ".join(record.notes),
     }

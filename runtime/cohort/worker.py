@@ -12,11 +12,21 @@ import numpy as np
 from nibabel import Nifti1Image
 from PIL import Image
 
-from ptrt.runtime.cohort import bids
+from ptrt.runtime.cohort import bids, self_check
 from ptrt.runtime.cohort.aligned import aligned_job, real_channel
 from ptrt.runtime.cohort.outputs import dicom_folder, real_image
 from ptrt.runtime.cohort.planning import Case
-from ptrt.runtime.cohort.records import DONE, FAILED, SKIPPED, Record, Stamp, input_files, pending_record, stamp
+from ptrt.runtime.cohort.records import (
+    CHECKED,
+    DONE,
+    FAILED,
+    SKIPPED,
+    Record,
+    Stamp,
+    input_files,
+    pending_record,
+    stamp,
+)
 from ptrt.runtime.cohort.request import ModelChoice, Request, code_hash
 from ptrt.runtime.cohort.store import Occupied, Store, Writer, bytes_writer
 from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError, OutOfMemory, PtrtError
@@ -39,15 +49,18 @@ class Worker:
             raise BackendUnavailable("a worker has another version of ptrt than the run; install the same on each")
         self._synthesizer = Synthesizer(
             model.folder,
+            profile=model.profile,
             backend=model.backend,
             precision=model.precision,
             threads=model.threads,
             engines=model.engines,
             notify=notify,
+            scans=model.scans,
         )
-        if self._synthesizer.bundle.hash != model.hash:
+        if ((bundle := self._synthesizer.bundle).hash, bundle.overlay.hash) != (model.hash, model.profile_hash):
             self._synthesizer.close()
-            raise BundleError(f"{self._synthesizer.bundle.folder}: is not the model that the run began with; copy it")
+            changed = bundle.folder if bundle.hash != model.hash else model.profile
+            raise BundleError(f"{changed}: is not the model that the run began with; copy it")
         # One each to read, infer and write. More cores need more, to keep a GPU fed.
         self.scans_at_once = min(max(3, self._synthesizer.threads), MOST_SCANS_AT_ONCE)
         self._room = threading.Semaphore(self.scans_at_once)
@@ -87,7 +100,7 @@ class Worker:
         with timings.of("read"):
             # Stamped first, so that a file which changes meanwhile is redone next time.
             inputs = [stamp(path) for path in input_files(request, case)]
-        if case.channels:
+        if case.channels or case.is_check:
             return aligned_job(self._synthesizer, request.root, case, timings), inputs
         with timings.of("read"):
             given, *further = (scan.read(request.root, mask) for scan, mask in zip(case.scans, case.masks, strict=True))
@@ -96,6 +109,13 @@ class Worker:
 
     def _make(self, request: Request, case: Case, target: str, job: Job, inputs: list[Stamp]) -> Record:
         store, record = Store(request), replace(pending_record(request, case, target), inputs=inputs)
+        if case.is_check:
+            job, real = self_check.without_target(job, target)
+            with self._turn:
+                result = self._synthesizer.finish(job, target=target)
+            scores, png = self_check.compared(job, result, real)
+            record = _done(request, record, result.doubts, result.report() | scores)
+            return store.publish(replace(record, status=CHECKED), {}, _as_jpeg(png))
         if case.real(target):
             scan, doubts, report = real_channel(job, target)
             write = partial(_write_image, Timings(), real_image(scan, display(target)))
@@ -143,9 +163,13 @@ def thumbnail(result: Synthesis) -> bytes:
 
 
 def _jpeg(volumes: dict[str, np.ndarray], affine: np.ndarray) -> bytes:
-    """A third of the size of a PNG, since one page holds a whole cohort's."""
+    return _as_jpeg(scan_picture(volumes, affine, zoom=0.75))
+
+
+def _as_jpeg(png: bytes) -> bytes:
+    """A third of the size, since one page holds a whole cohort's."""
     encoded = BytesIO()
-    Image.open(BytesIO(scan_picture(volumes, affine, zoom=0.75))).save(encoded, "JPEG", quality=80)
+    Image.open(BytesIO(png)).save(encoded, "JPEG", quality=80)
     return encoded.getvalue()
 
 

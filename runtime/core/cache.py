@@ -90,7 +90,9 @@ def _checksum(name: str, content: bytes) -> bytes:
 def _can_write(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        # Not tempfile, which on Windows takes a refusal for a clash of names, and tries two billion others.
+        (trial := folder / f".ptrt-{os.urandom(6).hex()}.part").touch(exist_ok=False)
+        trial.unlink()
     except OSError:
         return False
     return True

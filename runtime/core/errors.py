@@ -69,9 +69,9 @@ def install_hint(extra: str) -> str:
     return f"run `pip install '.[{extra}]'` in the ptrt checkout"
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+def require(module: str, extra: str, purpose: str, remedy: str | None = None) -> ModuleType:
     """Import an optional library, or refuse and name the extra that brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise BackendUnavailable(f"{purpose} needs {module} ({error}); {install_hint(extra)}") from error
+        raise BackendUnavailable(f"{purpose} needs {module} ({error}); {remedy or install_hint(extra)}") from error

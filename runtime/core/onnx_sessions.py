@@ -1,18 +1,48 @@
 """ONNX Runtime, quiet and with its telemetry off."""
 
 import os
+import platform
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ptrt.runtime.core.errors import BackendUnavailable
 from ptrt.runtime.core.files import temporary_files
+
+CPUS = Path("/sys/devices/system/cpu")
+# Up to release 1.24 the overrun may also go unnoticed until later.
+TRIAL = """
+import sys
+sys.path[:] = sys.argv[1:]
+import onnxruntime
+onnxruntime.SessionOptions()
+sys.exit(tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 25))
+"""
+
+
+def _refuse_if_it_would_abort() -> None:
+    """On Arm it indexes its cores by their numbers, which overruns if some are offline (its issues 24221 and 28301)."""
+    if platform.machine() != "aarch64" or not (CPUS / "present").exists():
+        return
+    if (CPUS / "online").read_text() == (CPUS / "present").read_text():
+        return
+    import subprocess
+
+    if subprocess.run([sys.executable, "-I", "-c", TRIAL, *sys.path], capture_output=True, check=False).returncode:
+        raise BackendUnavailable(
+            "this ONNX Runtime aborts while some cores are offline; bring all online, "
+            "on a Jetson by choosing a power mode that uses them all with `sudo nvpmodel -m`"
+        )
 
 
 @cache
 def onnxruntime() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as the library loads
+    _refuse_if_it_would_abort()
     import onnxruntime as library
 
     library.disable_telemetry_events()

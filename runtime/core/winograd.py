@@ -14,7 +14,11 @@ OUTPUT = ((1, 1, 1, 0), (0, 1, -1, -1))
 UNIT = 2**14
 """A position is stored as the byte round(value × multiplier / UNIT) + its zero."""
 ZEROS = tuple(0 if position == 5 else 128 for position in range(POSITIONS))  # that one only adds, so it has no sign
-CHANNEL_MULTIPLE = 32
+CHANNEL_MULTIPLE, MOST_CHANNELS = 32, 512
+
+
+def suits(inputs: int, outputs: int) -> bool:
+    return not (inputs % CHANNEL_MULTIPLE or outputs % 16) and inputs <= MOST_CHANNELS
 
 
 def in_two_axes(transform: tuple[tuple[float, ...], ...]) -> np.ndarray:

@@ -17,46 +17,53 @@ from nibabel.spatialimages import SpatialImage
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.names import scan_stem, scan_suffix
-from ptrt.runtime.formats.streams import MAX_PADDING_BYTES, open_stream, read_array
+from ptrt.runtime.formats.streams import GZIP_MAGIC, MAX_PADDING_BYTES, Content, open_stream, read_array
 
 MAX_EXTENSION_BYTES = 2**26
 MAX_MGH_FOOTER_BYTES = 2**24
 QUATERNION_EXCESS = 1e-3
 _QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 _CIFTI_INTENTS = range(3000, 3100)
-_GZIP_MAGIC = b"\x1f\x8b"
 _UNHEARD = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
 def open_nifti(path: Path) -> SpatialImage:
     header_file, image_file = _halves(path)
     with header_file.open("rb") as stream:
-        matches = (stream.read(2) == _GZIP_MAGIC) == header_file.name.lower().endswith("gz")
+        matches = (stream.read(2) == GZIP_MAGIC) == header_file.name.lower().endswith("gz")
     if not matches:
         raise InputError(f"{path}: its name does not match its compression; add or remove .gz")
+    files = {"image": FileHolder(str(image_file))}
+    files |= {} if header_file == image_file else {"header": FileHolder(str(header_file))}
     with open_stream(header_file) as stream:
-        block = stream.read(nib.Nifti2Header.sizeof_hdr)
-    is_single = header_file == image_file
+        return _open(stream, str(image_file), files, str(path), f"{scan_suffix(path)} file")
+
+
+def open_nifti_bytes(content: bytes, name: str) -> SpatialImage:
+    """Of a .nii or a .nii.gz. The voxels are not read yet."""
+    with open_stream(stored := Content(content)) as stream:
+        return _open(stream, stored, {"image": FileHolder()}, name, ".nii or .nii.gz")
+
+
+def _open(stream: Any, voxels: str | Content, files: dict[str, FileHolder], name: str, form: str) -> SpatialImage:
+    block, is_single = stream.read(nib.Nifti2Header.sizeof_hdr), "header" not in files
     kinds: Any = (nib.Nifti1Image, nib.Nifti2Image) if is_single else (nib.Nifti1Pair, nib.Nifti2Pair)
     kind = next((kind for kind in kinds if kind.header_class.may_contain_header(block)), None)
     if kind is None and not is_single and nib.AnalyzeHeader.may_contain_header(block):
-        raise unoriented(str(path))
+        raise unoriented(name)
     if kind is None:
-        raise InputError(
-            f"{path}: not a readable {scan_suffix(path)} file, as it has no NIfTI header; convert it again"
-        )
+        raise InputError(f"{name}: not a readable {form}, as it has no NIfTI header; convert it again")
     header = kind.header_class(block[: kind.header_class.sizeof_hdr], check=False)
     if int(header["intent_code"]) in _CIFTI_INTENTS:
-        raise InputError(f"{path}: holds CIFTI data, not a volume; give a 3D scan")
+        raise InputError(f"{name}: holds CIFTI data, not a volume; give a 3D scan")
     header.check_fix(_UNHEARD)
     if header.get_data_offset() > MAX_EXTENSION_BYTES:
         raise InputError(
-            f"{path}: its header extensions are over the limit of {MAX_EXTENSION_BYTES:,} bytes; drop them"
+            f"{name}: its header extensions are over the limit of {MAX_EXTENSION_BYTES:,} bytes; drop them"
         )
     _shorten_quaternion(header)
-    proxy = ArrayProxy(str(image_file), header, mmap=False)
+    proxy = ArrayProxy(voxels, header, mmap=False)
     header.set_data_offset(0)
-    files = {"image": FileHolder(str(image_file))} | ({} if is_single else {"header": FileHolder(str(header_file))})
     return kind(proxy, header.get_best_affine(), header, file_map=files)
 
 
@@ -102,21 +109,22 @@ def _shorten_quaternion(header: Any) -> None:
             header[part] = float(header[part]) / length
 
 
-def is_on_disk(image: Any) -> bool:
-    proxy = image.dataobj
-    return type(proxy) is ArrayProxy and isinstance(proxy.file_like, str) and bool(scan_suffix(Path(proxy.file_like)))
+def is_stored(image: Any) -> bool:
+    """Whether its voxels still lie in a file, or in a file's content, that `read_voxels` reads."""
+    stored = image.dataobj.file_like if type(image.dataobj) is ArrayProxy else None
+    return isinstance(stored, Content) or (isinstance(stored, str) and bool(scan_suffix(Path(stored))))
 
 
 def mgh_is_oriented(image: Any) -> bool:
     """nibabel replaces a missing orientation with a default, and sets the flag that would tell."""
-    if not is_on_disk(image):
+    if not is_stored(image):
         return True
     with open_stream(image.dataobj.file_like) as stream:
         return any(stream.read(30)[28:])
 
 
 def read_voxels(image: Any) -> np.ndarray:
-    """Of an image on disk, with slope and intercept applied."""
+    """Of a stored image, with slope and intercept applied."""
     proxy = image.dataobj
     padding = MAX_MGH_FOOTER_BYTES if isinstance(image, nib.MGHImage) else MAX_PADDING_BYTES
     with open_stream(proxy.file_like) as stream:

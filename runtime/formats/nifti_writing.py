@@ -53,10 +53,14 @@ def deviation_path(path: Path) -> Path:
 
 
 def write_nifti(image: nib.Nifti1Image, file: Path, *, compress: bool) -> None:
-    """Equal images give equal bytes: the gzip header holds no name or time."""
     with file.open("wb") as stream:
-        if compress:
-            with igzip.IGzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as compressed:
-                image.to_stream(compressed)
-        else:
-            image.to_stream(stream)
+        stream_nifti(image, stream, compress=compress)
+
+
+def stream_nifti(image: nib.Nifti1Image, stream: Any, *, compress: bool) -> None:
+    """Equal images give equal bytes: the gzip header holds no name or time."""
+    if compress:
+        with igzip.IGzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as compressed:
+            image.to_stream(compressed)
+    else:
+        image.to_stream(stream)

@@ -1,6 +1,7 @@
 """Reading exactly the voxels that a header promises, so that a small file cannot claim much memory."""
 
 import math
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,18 @@ import numpy as np
 from isal import igzip
 
 MAX_PADDING_BYTES = 512
+GZIP_MAGIC = b"\x1f\x8b"
 
 
-def open_stream(path: str | Path) -> Any:
-    return igzip.open(path) if str(path).lower().endswith("gz") else Path(path).open("rb")
+class Content(BytesIO):
+    """A file's bytes. It has no name to tell whether they are compressed."""
+
+
+def open_stream(stored: str | Path | Content) -> Any:
+    if isinstance(stored, Content):
+        stream = BytesIO(content := stored.getvalue())
+        return igzip.open(stream) if content.startswith(GZIP_MAGIC) else stream
+    return igzip.open(stored) if str(stored).lower().endswith("gz") else Path(stored).open("rb")
 
 
 def read_array(stream: Any, shape: tuple[int, ...], dtype: np.dtype, padding: int = MAX_PADDING_BYTES) -> np.ndarray:

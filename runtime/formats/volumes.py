@@ -18,17 +18,19 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.dicom.detection import is_dicom
 from ptrt.runtime.formats.names import SCAN_SUFFIXES, scan_suffix, unread_format
 from ptrt.runtime.formats.nifti_reading import (
-    is_on_disk,
+    is_stored,
     mgh_is_oriented,
     open_mgh,
     open_nifti,
+    open_nifti_bytes,
     read_voxels,
     unoriented,
 )
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
-ScanLike = str | PathLike[str] | SpatialImage
+ScanLike = str | PathLike[str] | SpatialImage | bytes
 
+BYTES = (bytes, bytearray, memoryview)
 MAX_VOXELS = 2**28  # a 512 x 512 x 1024 scan
 MAX_SIDE = 2048
 MAX_SHEAR_DEGREES = 10
@@ -42,12 +44,17 @@ _DAMAGE: Any = (
 
 
 def read_scan(source: ScanLike, name: str = "the image", slices: Sequence[Path] = ()) -> Scan:
-    """Read a file or a DICOM series, or take a loaded image. Whatever is not one oriented 3D volume is refused.
+    """Read a file, a DICOM series or a NIfTI's bytes, or take an image. Whatever is not one oriented 3D volume is refused.
 
     `slices` picks one DICOM series' files from a folder that holds several.
     """
     if isinstance(source, SpatialImage):
         image = source
+    elif isinstance(source, BYTES):
+        try:
+            image = open_nifti_bytes(bytes(source), name)
+        except _DAMAGE as error:
+            raise _damaged(name, error) from error
     elif is_dicom(path := as_path(source, name)):
         from ptrt.runtime.formats.dicom.reading import read_series
 
@@ -56,7 +63,7 @@ def read_scan(source: ScanLike, name: str = "the image", slices: Sequence[Path] 
         image, name = open_image(path), str(path)
     grid = grid_of(image, name)
     try:
-        voxels = read_voxels(image) if is_on_disk(image) else np.asanyarray(image.dataobj)
+        voxels = read_voxels(image) if is_stored(image) else np.asanyarray(image.dataobj)
     except _DAMAGE as error:
         raise _damaged(name, error) from error
     return Scan(name, voxels.reshape(grid.voxels.shape, order="A"), grid.affine, image, grid.notes)
@@ -66,7 +73,7 @@ def as_path(source: object, name: str) -> Path:
     if isinstance(source, str | PathLike):
         return Path(os.fsdecode(source))
     remedy = "an array has no orientation, so wrap it as nibabel.Nifti1Image(array, affine)"
-    remedy = remedy if hasattr(source, "shape") else "give a path or a nibabel image"
+    remedy = remedy if hasattr(source, "shape") else "give a path, a nibabel image or the bytes of a NIfTI file"
     raise InputError(f"{name}: is of type {type(source).__name__}, which ptrt does not read; {remedy}")
 
 

@@ -59,6 +59,11 @@ class Grid:
         self._draw(canvas, values.__getitem__, (mask, self._at_model_resolution(mask)), floor)
         return canvas
 
+    def from_scan(self, voxels: np.ndarray) -> np.ndarray:
+        """The model's slices of a volume that is stored as the scan is, and is zero where it shows no brain."""
+        values = np.array(axial_view(voxels, self._affine)[self._box], np.float32, order="C")
+        return self.on_canvas(values, (values != 0) & self._mask)
+
     def in_the_world(self, place: tuple[float, float, float]) -> list[float]:
         """From [z, y, x] on the canvas to RAS millimetres."""
         shifts = [0, *(self._on_grid[axis].start - self._on_canvas[axis].start for axis in (1, 2))]
@@ -94,10 +99,8 @@ class Grid:
         box = axial_view(voxels, self._affine)[self._box]
 
         def write(z: slice) -> None:
-            scaled = values[z] * np.float32(OUTPUT_SCALE)
-            np.maximum(scaled, floor, out=scaled)
-            scaled *= self._mask[z]
-            box[z] = scaled
+            scaled, inside = values[z] * np.float32(OUTPUT_SCALE), self._mask[z].view(np.uint8)
+            box[z] = np.multiply(scaled.clip(floor, np.inf, out=scaled), inside, out=scaled)
 
         in_blocks(write, len(box), self._threads)
         return voxels

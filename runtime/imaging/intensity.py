@@ -22,12 +22,14 @@ def brain_levels(volume: np.ndarray, mask: np.ndarray) -> Levels:
     """Statistics that a few extreme voxels cannot move: the outer 0.5% on each side is clipped first."""
     step = max(1, len(volume) // 32)
     first = (int(np.argmax([np.count_nonzero(plane) for plane in mask]))) % step  # through the widest slice
-    values = volume[first::step][mask[first::step]].astype(float)
-    values = np.sort(values[np.isfinite(values)])
+    values = volume[first::step][mask[first::step]]
+    values = values.astype(np.result_type(values, np.float32), copy=False)
+    values.sort()  # infinities and NaN go to the ends
+    values = values[slice(*values.searchsorted(np.nextafter(np.array([-np.inf, np.inf], values.dtype), 0)))]
     if not values.size:
         return Levels(0, 0, 0)
     tail = values.size // 200
-    values = values.clip(values[tail], values[-1 - tail])
+    values = values.clip(values[tail], values[-1 - tail], out=values).astype(float)
     return Levels(float(values[values.size // 2]), float(values.mean()), float(values.std()))
 
 

@@ -33,9 +33,13 @@ def png_bytes(picture: Image.Image) -> bytes:
 
 
 def picture_grid(
-    rows: Sequence[Sequence[np.ndarray]], captions: Sequence[str], zoom: float = 1.5, spacing: Sequence[float] = (1, 1)
+    rows: Sequence[Sequence[np.ndarray]],
+    captions: Sequence[str],
+    zoom: float = 1.5,
+    spacing: Sequence[float] = (1, 1),
+    labels: Sequence[str] = (),
 ) -> bytes:
-    """A PNG of [y, x] slices in RAS, each in a window of its own, with a caption over each column."""
+    """A PNG of [y, x] slices in RAS, each in a window of its own, with a caption over each column and `labels` in the rows."""
     tiles = [[draw_slice(windowed(plane), spacing, zoom) for plane in row] for row in rows]
     width, height = (max(tile.size[axis] for row in tiles for tile in row) + GAP for axis in (0, 1))
     sheet = Image.new("L", (width * len(captions), CAPTION_HEIGHT + height * len(rows)))
@@ -44,6 +48,8 @@ def picture_grid(
     for row, drawn in enumerate(tiles):
         for column, tile in enumerate(drawn):
             sheet.paste(tile, (column * width + GAP // 2, CAPTION_HEIGHT + row * height))
+    for row, label in enumerate(labels):
+        ImageDraw.Draw(sheet).text((GAP, CAPTION_HEIGHT + row * height), label, fill=255, font_size=13)
     return png_bytes(sheet)
 
 

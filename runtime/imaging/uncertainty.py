@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 CUBE_MM = 12
-STEP = 2  # every second pixel is enough for a mean
+STEP = 3  # every third pixel is enough for a mean
 LEAST_TISSUE = 0.9
 
 
@@ -21,16 +21,17 @@ def least_certain_cube(deviation: np.ndarray, mask: np.ndarray, slice_mm: float)
     skip = max(1, int(STEP / slice_mm))
     steps = np.array([skip, STEP, STEP])
     halves = np.maximum(1, np.round(CUBE_MM / 2 / (steps * [slice_mm, 1, 1]))).astype(int)
-    inside = mask[::skip, ::STEP, ::STEP]
+    inside = mask[::skip, ::STEP, ::STEP].astype(np.float32)
 
     def cube_sums(values: np.ndarray) -> np.ndarray:
-        for axis, half in enumerate(halves):
-            values = np.add.reduceat(values, np.arange(0, values.shape[axis], half), axis)
-            if values.shape[axis] > 1:
-                values = np.delete(values, 0, axis) + np.delete(values, -1, axis)
+        for half in halves:  # each pass sums along the first axis, which is fastest, and moves it last
+            parts = [
+                values[start : start + 2 * half].sum(axis=0) for start in range(0, max(1, len(values) - half), half)
+            ]
+            values = np.stack(parts, axis=-1)
         return values
 
-    totals, counts = cube_sums(deviation[::skip, ::STEP, ::STEP] * inside), cube_sums(inside.astype(np.float32))
+    totals, counts = cube_sums(deviation[::skip, ::STEP, ::STEP] * inside), cube_sums(inside)
     full = counts >= LEAST_TISSUE * np.minimum(2 * halves, inside.shape).prod()
     if not full.any():
         return None

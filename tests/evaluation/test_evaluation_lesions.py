@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from phantoms import phantom
 from scipy import ndimage
 
-from ptrt.evaluation.filters import dilated, eroded
 from ptrt.evaluation.lesions import bright_ml, lesion_scores
 from ptrt.evaluation.loading import read_volume
 from ptrt.evaluation.truth import Truth
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.filters import dilated, eroded
 
 GEOMETRY = {"shape": (72, 86, 64), "spacing": (2, 2, 2)}
 AFFINE = np.diag([2, 2, 2, 1.0])

@@ -10,7 +10,7 @@ from phantoms import phantom
 
 torch = pytest.importorskip("torch")
 
-from ptrt.calibration import calibrator, fitting  # noqa: E402
+from ptrt.calibration import calibrator, sparing  # noqa: E402
 from ptrt.export import exporter, graphs  # noqa: E402
 from ptrt.model.checkpoint import load_model, pack_model  # noqa: E402
 from ptrt.runtime import AccuracyError, BundleError, Graph, OutputError, Synthesizer  # noqa: E402
@@ -85,7 +85,7 @@ def test_a_gate_that_nothing_passes_leaves_the_bundle_alone(bundle, phantom_coho
 
 def test_sensitive_layers_stay_in_float(bundle, phantom_cohort, monkeypatch):
     def calibrated(aim):
-        monkeypatch.setattr(fitting, "AIM_DB", aim)
+        monkeypatch.setattr(sparing, "AIM_DB", aim)
         done = calibrator.calibrate(bundle, phantom_cohort, threads=2, say=lambda line: None)
         return done.manifest["graphs"]["t1-t2.int8"]
 

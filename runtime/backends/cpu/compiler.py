@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ptrt.runtime.backends.cpu.layout import AVX2, AVX512, AVX_VNNI, Target
+from ptrt.runtime.core import winograd
 from ptrt.runtime.core.cache import EngineCache
 from ptrt.runtime.core.errors import BackendUnavailable, OutputError
 
@@ -20,6 +21,8 @@ Run = Callable[[int, int, int, int, int, int], None]
 OLDEST_LLVM = 20
 
 _loading = threading.Lock()
+# Read now, so that an upgrade under a running process cannot pair it with the new release's kernels.
+_SOURCES = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(winograd.__file__))]
 
 
 @cache
@@ -81,5 +84,4 @@ def _cached_name(target: Target, triple: str) -> str:
     """It covers this package's own source, so that no other release's kernels can be taken for these."""
     from llvmlite import __version__ as version
 
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return f"cpu.{hashlib.sha256(repr((sources, version, target, triple)).encode()).hexdigest()[:20]}.kernels"
+    return f"cpu.{hashlib.sha256(repr((_SOURCES, version, target, triple)).encode()).hexdigest()[:20]}.kernels"

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 from ptrt.runtime.backends.cpu.arguments import Call, to_bytes
 from ptrt.runtime.backends.cpu.language import BYTE, FLOAT, INT, LONG, SHORT, Value, joined, vector
-from ptrt.runtime.backends.cpu.layout import CACHE_LINE, DEPTH, FOLDED, PAIRED_DOT, Target
+from ptrt.runtime.backends.cpu.layout import CACHE_LINE, DEPTH, FOLDED, PAIRED_DOT, TILE_BYTES, Target
 from ptrt.runtime.core import winograd
 from ptrt.runtime.core.winograd import POSITIONS
 
 TILES_AT_ONCE = 6  # in registers
 OUTPUT_LANES = 16
+ROUNDED_PRODUCT = {8: "llvm.x86.avx2.pmul.hr.sw", 16: "llvm.x86.avx512.pmul.hr.sw.512"}
 
 
 def _dot(target: Target, total: Value, activations: Value, weights: Value) -> Value:
@@ -24,6 +25,14 @@ def _dot(target: Target, total: Value, activations: Value, weights: Value) -> Va
     return total
 
 
+def _scaled(target: Target, values: Value, multipliers: Value) -> Value:
+    """round(values × multipliers / UNIT), of 16-bit numbers."""
+    if target.dot:
+        return values.code.intrinsic(ROUNDED_PRODUCT[target.lanes], values + values, multipliers)
+    products = values.convert("sext", INT) * multipliers.convert("sext", INT)
+    return ((products + winograd.UNIT // 2) >> (winograd.UNIT.bit_length() - 1)).convert("trunc", SHORT)
+
+
 def _accumulate(
     target: Target, lines: Sequence[Value], span: Value, carried: Sequence[Value], *, of_bytes: bool
 ) -> list[Value]:
@@ -36,7 +45,9 @@ def _accumulate(
         filters = [[(at + (r * vectors + n) * size).load(terms) for n in range(vectors)] for r in range(rounds)]
         for row, line in enumerate(lines):
             read = (line + loop.index).load(INT).spread(target.lanes).reinterpret(terms)
-            for inputs, weights in zip([read & 255, (read >> 8) & 255] if rounds == 2 else [read], filters, strict=True):
+            for inputs, weights in zip(
+                [read & 255, (read >> 8) & 255] if rounds == 2 else [read], filters, strict=True
+            ):
                 for n in range(row * vectors, (row + 1) * vectors):
                     sums[n] = _dot(target, sums[n], inputs, weights[n % vectors])
         loop.carried = [at + rounds * vectors * size, *sums]
@@ -115,9 +126,8 @@ def convolve_tiles(target: Target, block: int, call: Call) -> None:
     """
     code, (tiles, count) = call.code, call.own_part()
     source, channels, outputs, results = call.fields("source source_bytes target_step target")
-    # The padding keeps the tiles out of one another's cache sets.
     span, sums_step = channels * target.term_bytes, POSITIONS * block * 4 + CACHE_LINE
-    inputs_step, sums, inputs = span * POSITIONS + CACHE_LINE, call.scratch, call.scratch + target.chunk * sums_step
+    sums, inputs = call.scratch, call.scratch + target.chunk * sums_step
 
     def pixels_of(tile: Value, side: int, first: int) -> list[Value]:
         corner = call.listed(tiles, tile)
@@ -130,17 +140,19 @@ def convolve_tiles(target: Target, block: int, call: Call) -> None:
             read = [(pixel + part.index).load(vector(BYTE, lanes)).convert("zext", SHORT) for pixel in pixels]
             for position, values in enumerate(_transformed(winograd.INPUT, read)):
                 multiplier = (multipliers + position * CACHE_LINE).load(values.type)
-                doubled = (values << 3).high_product(multiplier)
-                rounded = ((doubled + (2 * winograd.ZEROS[position] + 1)) >> 1).at_least(0).at_most(255)
+                rounded = (_scaled(target, values, multiplier) + winograd.ZEROS[position]).at_least(0).at_most(255)
                 address = stored + span * position + part.index * target.term_bytes
                 address.store(rounded if target.term_bytes == 2 else rounded.convert("trunc", BYTE))
 
     def multiply(first: Value, position: Value, tile: Value) -> None:
         constants, vectors = first * POSITIONS + position * block, range(0, 4 * block, 4 * target.lanes)
         starts = [(call["starts"] + constants * 4 + n).load(vector(INT, target.lanes)) for n in vectors]
-        lines = [inputs + (tile + n) * inputs_step + position * span for n in range(TILES_AT_ONCE)]
+        lines = [inputs + tile * TILE_BYTES + position * span + n * TILE_BYTES for n in range(TILES_AT_ONCE)]
         carried = [call["weights"] + constants * span, *starts * TILES_AT_ONCE]
-        totals, stored = iter(_accumulate(target, lines, span, carried, of_bytes=False)[1:]), sums + position * block * 4
+        totals, stored = (
+            iter(_accumulate(target, lines, span, carried, of_bytes=False)[1:]),
+            sums + position * block * 4,
+        )
         scales = [(call["scales"] + constants * 4 + n).load(vector(FLOAT, target.lanes)) for n in vectors]
         for row in range(TILES_AT_ONCE):
             for n, scale in zip(vectors, scales, strict=True):
@@ -157,7 +169,7 @@ def convolve_tiles(target: Target, block: int, call: Call) -> None:
     with code.when(count.test(">", 0)), code.loop(count, target.chunk) as chunk:
         size = (count - chunk.index).at_most(target.chunk)
         with code.loop(size) as each:
-            transform_inputs(chunk.index + each.index, inputs + each.index * inputs_step)
+            transform_inputs(chunk.index + each.index, inputs + each.index * TILE_BYTES)
         with code.loop(outputs, block) as blocks:
             # A last, short group also multiplies what earlier tiles left in the scratch, and nothing reads that.
             with code.loop(code.constant(LONG, POSITIONS)) as positions, code.loop(size, TILES_AT_ONCE) as group:

@@ -55,10 +55,6 @@ class Value:
         high = self.like(high)
         return self.test("<", high).choose(self, high)
 
-    def high_product(self, other: "Value") -> "Value":
-        """The upper half of the product of 16-bit numbers."""
-        return ((self.convert("sext", INT) * other.convert("sext", INT)) >> 16).convert("trunc", SHORT)
-
     def convert(self, instruction: str, element: ir.Type) -> "Value":
         """Apply one of LLVM's casts, such as `zext` or `sitofp`, to each lane."""
         kind = vector(element, self.type.count) if isinstance(self.type, ir.VectorType) else element

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptrt.runtime.core.winograd import POSITIONS
+from ptrt.runtime.core.winograd import MOST_CHANNELS, POSITIONS
 
 FOLDED = 4  # the channels of a float map: a 2 x 2 block of the slice
 DEPTH = 4  # the bytes that one lane of a dot product takes
 CACHE_LINE = 64
+# A tile's room in a thread's scratch. It is fixed to save registers, and padded to spread tiles over the cache's sets.
+TILE_BYTES = POSITIONS * MOST_CHANNELS * 2 + CACHE_LINE
 MARGINS = (2, 1)  # how far past the brain level 0, and each later level, is computed, in its own pixels
 
 
@@ -82,8 +84,3 @@ first. A convolution does one `part` of that list, after so many `halvings`. It 
 def upsampling_rows(filters: np.ndarray) -> list[np.ndarray]:
     """A 2 x 2 transposed convolution as a 1 x 1 one for each row of its blocks, whose outputs are two pixels."""
     return [filters[:, :, row].transpose(2, 0, 1).reshape(-1, filters.shape[1], 1, 1) for row in (0, 1)]
-
-
-def scratch_bytes(target: Target, inputs: int) -> int:
-    """What a thread needs for Winograd's convolution of so many input channels."""
-    return target.chunk * (POSITIONS * (4 * target.blocks[0] + target.term_bytes * inputs) + 2 * CACHE_LINE)

@@ -53,8 +53,6 @@ class Program:
         self._stored, self._shared = content.tensors, TENSOR_FILES[graph.kind]
         self._maps: dict[str, Map] = {}
         self._packed: dict[tuple[Any, ...], Any] = {}
-        self.widest = 0
-        """The most inputs of a layer in Winograd's form."""
         self.steady: list[Stage] = [
             [_call(kernel, level, source=Place("mask"), other=Place("scratch"), side=MARGINS[level > 0])]
             for level in range(self.levels)
@@ -148,7 +146,7 @@ class Program:
         self, source: Map, made: Map, addend: Map | None, filters: np.ndarray, settings: dict[str, Any]
     ) -> Iterator[Call]:
         _require((settings["stride"], filters.shape[-1], source.zero) == (1, 3, 0) and made.zero is not None)
-        _require(source.channels % winograd.CHANNEL_MULTIPLE == 0)
+        _require(winograd.suits(source.channels, made.channels))
         by_position = (winograd.POSITIONS, made.channels)
         block = next(size for size in self.target.blocks if made.channels % size == 0)
         if (key := (repr(settings["tile_weights"]), *filters.shape)) not in self._packed:
@@ -158,7 +156,6 @@ class Program:
         _require(bool((multipliers > 0).all()))
         scales = self._array(settings["tile_scales"], "<f4").reshape(by_position).astype(float)
         scales *= self._array(settings["scales"], "<f4").reshape(made.channels) * (winograd.UNIT / multipliers[:, None])
-        self.widest = max(self.widest, source.channels)
         yield _call(
             Kernel[f"WINOGRAD_{block}"],
             made.level,

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ptrt.runtime.backends.cpu.compiler import compiled
-from ptrt.runtime.backends.cpu.layout import CACHE_LINE, CALL, scratch_bytes
+from ptrt.runtime.backends.cpu.layout import CACHE_LINE, CALL, TILE_BYTES
 from ptrt.runtime.backends.cpu.packing import aligned_bytes
 from ptrt.runtime.backends.cpu.program import Call, Map, Place, Program, Stage
 from ptrt.runtime.imaging.slices import MAX_SIDE
@@ -87,7 +87,7 @@ class Workspace:
         if (drawn, threads) not in self._tables:
             self._tables[drawn, threads] = self._table(self._program.drawn if drawn else self._program.steady, threads)
         while len(self._scratch) < threads:
-            self._scratch.append(aligned_bytes(scratch_bytes(self._program.target, self._program.widest)))
+            self._scratch.append(aligned_bytes(2 * self._program.target.chunk * TILE_BYTES))
         table, progress = self._tables[drawn, threads], np.zeros(2, np.int64)
 
         def run(scratch: np.ndarray) -> None:

@@ -2,6 +2,10 @@
 
 import ctypes
 import sys
+from pathlib import Path
+
+NEWEST_CUDA = 13
+JETSON_RELEASE = Path("/etc/nv_tegra_release")
 
 
 def load_driver() -> ctypes.CDLL | None:
@@ -19,3 +23,22 @@ def gpu_problem() -> str | None:
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return f"the NVIDIA driver finds no device (CUDA error {status})"
     return None if count.value else "the NVIDIA driver finds no device"
+
+
+def served_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the driver serves."""
+    if (driver := load_driver()) is None:
+        return None
+    driver.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def install_for_driver(library: str | None = None) -> str:
+    """How to get the CUDA bindings and `tensorrt` or `tensorrt-rtx`, in the builds that this machine can run."""
+    major = min((served_cuda() or (NEWEST_CUDA,))[0], NEWEST_CUDA)
+    bindings = f"'cuda-bindings<{major + 1}'"
+    if library and JETSON_RELEASE.exists():
+        return (
+            f"run `sudo apt install nvidia-jetpack`, and `pip install {bindings}` in a venv with --system-site-packages"
+        )
+    return f"run `pip install {f'{library}-cu{major} ' if library else ''}{bindings}`"

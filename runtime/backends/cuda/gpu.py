@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ptrt.runtime.backends.cuda.driver import gpu_problem
+from ptrt.runtime.backends.cuda.driver import gpu_problem, install_for_driver
 from ptrt.runtime.core.errors import BackendUnavailable, PtrtError, require
 
 
@@ -15,17 +15,17 @@ class CudaError(PtrtError):
 
 
 class Gpu:
-    """The first visible GPU, through its primary context, which PyTorch, TensorRT and ONNX Runtime also use.
+    """One of the visible GPUs, through its primary context, which PyTorch, TensorRT and ONNX Runtime also use.
 
     Handles are the driver's own, and addresses are integers. `close` frees all that was allocated through it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         if problem := gpu_problem():
             raise BackendUnavailable(f"no usable GPU: {problem}; run `ptrt doctor`, or use --backend cpu")
-        self.api = require("cuda.bindings.driver", "cuda", "a GPU back end")
+        self.api = require("cuda.bindings.driver", "cuda", "a GPU back end", install_for_driver())
         self.call("cuInit", 0)
-        self._device = self.call("cuDeviceGet", 0)
+        self._device = self.call("cuDeviceGet", index)
         self.name: str = self.call("cuDeviceGetName", 128, self._device).split(b"\0")[0].decode().strip()
         attribute = self.api.CUdevice_attribute
         self.capability: tuple[int, int] = (
@@ -91,6 +91,13 @@ class Gpu:
         graph = self._owned("cuGraphDestroy", self.call("cuStreamEndCapture", stream))
         executable = self._owned("cuGraphExecDestroy", self.call("cuGraphInstantiate", graph, 0))
         return lambda: self.call("cuGraphLaunch", executable, stream)
+
+    def destroy_graphs(self) -> None:
+        """No function that `capture` gave may be called again."""
+        owned = self._to_release
+        self._to_release = [entry for entry in owned if not entry[0].startswith("cuGraph")]
+        for release, handle in (entry for entry in reversed(owned) if entry[0].startswith("cuGraph")):
+            self.call(release, handle)
 
     def close(self) -> None:
         if self._to_release:

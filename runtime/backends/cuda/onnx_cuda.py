@@ -13,6 +13,7 @@ from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cuda.gpu import Gpu
 from ptrt.runtime.backends.cuda.replay import Bucket, Lane, Launch, ReplayBackend
 from ptrt.runtime.backends.cuda.starting import starting
+from ptrt.runtime.bundle.graphs import FP32
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import BackendUnavailable, PtrtError
 from ptrt.runtime.core.onnx_sessions import loadable, onnxruntime, session_options
@@ -29,13 +30,12 @@ class OnnxCudaBackend(ReplayBackend):
     lane_count = 1
 
     def __init__(self, bundle: Bundle, settings: Settings, gpu: Gpu | None = None) -> None:
-        with starting(gpu) as gpu:
+        with starting(gpu, settings.gpu) as gpu:
             library = onnxruntime()
+            with redirect_stdout(StringIO()):
+                library.preload_dlls()  # the CUDA and cuDNN that pip installed, without which no provider is listed
             if PROVIDER not in library.get_available_providers():
                 raise BackendUnavailable(f"{self.name}: this ONNX Runtime has no CUDA provider; {SWAP}")
-            if hasattr(library, "preload_dlls"):  # from 1.21: finds the CUDA and cuDNN that pip installed
-                with redirect_stdout(StringIO()):
-                    library.preload_dlls()
             super().__init__(bundle, settings, gpu)
         # ONNX Runtime keeps its graphs per thread, so every call to it is made from this one.
         self._caller = ThreadPoolExecutor(1, thread_name_prefix="ptrt-onnx")
@@ -73,10 +73,11 @@ class OnnxCudaBackend(ReplayBackend):
         for axis in ("batch", "height", "width"):
             options.add_free_dimension_override_by_name(axis, getattr(bucket, axis))
         provider = {
-            "device_id": "0",
+            "device_id": str(self.settings.gpu),
             "enable_cuda_graph": "1",
             "user_compute_stream": str(lane.stream),
-            "use_tf32": "0",  # TF32 has FP16's precision, and would fail FP32's probe
+            # TF32 would fail FP32's probe. But without it, FP16 convolutions lose their tensor cores too.
+            "use_tf32": "0" if self.precision == FP32 else "1",
             "cudnn_conv_algo_search": "HEURISTIC",  # the exhaustive search would run again for every bucket
             "cudnn_conv_use_max_workspace": "0",
             "arena_extend_strategy": "kSameAsRequested",
@@ -90,7 +91,7 @@ class OnnxCudaBackend(ReplayBackend):
         binding = session.io_binding()
         for name, (address, shape) in lane.tensors(bucket).items():
             bind = binding.bind_output if name in self.network.outputs else binding.bind_input
-            bind(name, "cuda", 0, np.float32, shape, address)
+            bind(name, "cuda", self.settings.gpu, np.float32, shape, address)
         return session, binding
 
     def _refusal(self, bucket: Bucket, cause: str) -> BackendUnavailable:

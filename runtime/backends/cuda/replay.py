@@ -23,6 +23,7 @@ from ptrt.runtime.imaging.slices import MAX_SIDE, SIDE_MULTIPLE, Draw, Slices, W
 Launch = Callable[[], None]
 
 WHOLE_SLICE_BATCH = 2  # networks that cannot be cropped are also the large ones
+MOST_LAUNCHES = 512  # each holds a captured graph and a context. A cohort of one scanner needs about a hundred.
 
 
 class Bucket(NamedTuple):
@@ -75,7 +76,7 @@ class ReplayBackend(Backend):
 
     def __init__(self, bundle: Bundle, settings: Settings, gpu: Gpu | None = None) -> None:
         super().__init__(bundle, settings)
-        self.gpu = gpu or Gpu()
+        self.gpu = gpu or Gpu(settings.gpu)
         self.device = self.gpu.name
         lanes = self.lane_count if self.network.croppable else 1
         self.batch = self.batch if self.network.croppable else settings.batch or WHOLE_SLICE_BATCH
@@ -86,7 +87,7 @@ class ReplayBackend(Backend):
     def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
         """A function that puts the network on the lane's stream, bound to `lane.tensors(bucket)`.
 
-        It is kept until `close`. After its first call it must neither allocate nor wait.
+        It is kept until `close` or `_forget_launches`. After its first call it must neither allocate nor wait.
         """
 
     def _launcher(self, lane: Lane, bucket: Bucket) -> Launch:
@@ -108,6 +109,9 @@ class ReplayBackend(Backend):
         return lane.launches[bucket]
 
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
+        if sum(len(lane.launches) for lane in self.lanes) + len(windows) > MOST_LAUNCHES:
+            self._forget_launches()
+
         def drive(index: int) -> None:
             self.gpu.bind_thread()
             lane = self.lanes[index]
@@ -143,6 +147,13 @@ class ReplayBackend(Backend):
         clear_around(out, window)  # while the GPU works
         self.gpu.wait(lane.stream)
         self._paste(out, window, list(answers.values()), cleared=True)
+
+    def _forget_launches(self) -> None:
+        """Between scans, when no lane is at work. Those that are still needed are captured again."""
+        self.gpu.bind_thread()
+        for lane in self.lanes:
+            lane.launches.clear()
+        self.gpu.destroy_graphs()
 
     def _release(self) -> None:
         """Drop the library's own objects, while the streams and buffers that they use still exist."""

@@ -8,10 +8,10 @@ from ptrt.runtime.core.errors import BackendUnavailable
 
 
 @contextmanager
-def starting(gpu: Gpu | None) -> Iterator[Gpu]:
+def starting(gpu: Gpu | None, index: int) -> Iterator[Gpu]:
     """Yield the GPU, opening it if need be, and close it again if the block fails."""
     try:
-        gpu = gpu or Gpu()
+        gpu = gpu or Gpu(index)
         yield gpu
     except BaseException as error:
         if gpu is not None:

@@ -7,6 +7,7 @@ from ptrt.runtime.backends.cuda.engines.store import EngineStore
 from ptrt.runtime.backends.cuda.gpu import Gpu
 from ptrt.runtime.backends.cuda.replay import WHOLE_SLICE_BATCH, Bucket, Lane, Launch, ReplayBackend
 from ptrt.runtime.backends.cuda.starting import starting
+from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.network import Network
 
@@ -20,12 +21,16 @@ class TensorRTBackend(ReplayBackend):
     name = "tensorrt"
 
     def __init__(self, bundle: Bundle, settings: Settings, gpu: Gpu | None = None) -> None:
-        with starting(gpu) as gpu:  # first, because TensorRT can crash where there is no driver
+        with starting(gpu, settings.gpu) as gpu:  # first, because TensorRT can crash where there is no driver
             library = load_library()
             super().__init__(bundle, settings, gpu)
             batch = engine_batch(self.network, self.batch)
             self.store = EngineStore(library, Target.of(gpu), bundle, batch, settings.engines, settings.notify)
         self._scratch: dict[int, tuple[int, int]] = {}
+
+    def _load(self, graph: Graph) -> None:
+        self.gpu.bind_thread()
+        self.store.engine(graph)
 
     def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
         engine = self.store.engine(bucket.graph)
@@ -38,6 +43,10 @@ class TensorRTBackend(ReplayBackend):
             address = self.gpu.device_memory(size)
             self._scratch[lane.stream] = address, size
         return address
+
+    def _forget_launches(self) -> None:
+        super()._forget_launches()
+        self.store.unbind()
 
     def _release(self) -> None:
         self.store.close()

@@ -16,7 +16,7 @@ class TorchCudaBackend(ReplayBackend):
     name = "torch-cuda"
 
     def __init__(self, bundle: Bundle, settings: Settings, gpu: Gpu | None = None) -> None:
-        with starting(gpu) as gpu:
+        with starting(gpu, settings.gpu) as gpu:
             self._torch = require("torch", "train", self.name)
             if not self._torch.cuda.is_available():
                 raise BackendUnavailable(f"{self.name}: this PyTorch cannot use the GPU; install its CUDA build")
@@ -24,7 +24,8 @@ class TorchCudaBackend(ReplayBackend):
             from ptrt.runtime.backends.cuda.triton_conv import fuse
 
             super().__init__(bundle, settings, gpu)
-            self._model: Any = fuse(load_torch_model(bundle), self._torch.device("cuda", 0))
+            self._device = self._torch.device("cuda", settings.gpu)
+            self._model: Any = fuse(load_torch_model(bundle), self._device)
         self._pools: dict[int, Any] = {}
 
     def _enqueuer(self, lane: Lane, bucket: Bucket) -> Launch:
@@ -32,7 +33,7 @@ class TorchCudaBackend(ReplayBackend):
         inputs = {name: self._view(*place) for name, place in lane.tensors(bucket).items()}
         outputs = [inputs.pop(name) for name in self.network.outputs]
         task = torch.tensor(self.network.tasks.index(bucket.graph.task))
-        stream = torch.cuda.ExternalStream(lane.stream)
+        stream = torch.cuda.ExternalStream(lane.stream, self._device)
         # A graph keeps using the memory that it was captured with, so no other lane or caller may be given it.
         if lane.stream not in self._pools:
             self._pools[lane.stream] = torch.cuda.MemPool()
@@ -46,7 +47,7 @@ class TorchCudaBackend(ReplayBackend):
                     output.copy_(answer)
 
         def enqueue() -> None:
-            with torch.cuda.use_mem_pool(pool):
+            with torch.cuda.use_mem_pool(pool, self._device):
                 run()
 
         try:
@@ -59,7 +60,7 @@ class TorchCudaBackend(ReplayBackend):
 
     def _view(self, address: int, shape: tuple[int, ...]) -> Any:
         interface = {"data": (address, False), "shape": shape, "typestr": "<f4", "version": 2}
-        return self._torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda:0")
+        return self._torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self._device)
 
     def _release(self) -> None:
         self._model = self._torch.nn.Module()

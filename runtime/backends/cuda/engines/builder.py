@@ -35,7 +35,8 @@ def _build(
     strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)  # which bit depends on the release
     network = library.check(builder.create_network(strongly_typed), "create a network")
     parser = trt.OnnxParser(network, library.logger)
-    library.check(parser.parse_from_file(str(onnx_file)), f"read {onnx_file.name}")  # by path, to find its weights
+    parsed = parser.parse(onnx_file.read_bytes(), str(onnx_file))  # the path only locates its weights
+    library.check(parsed, f"read {onnx_file.name}")
 
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     for name, (smallest, best, largest) in shapes.inputs.items():

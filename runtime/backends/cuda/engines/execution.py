@@ -18,13 +18,17 @@ class Engine:
         self._engine = library.check(self._runtime.deserialize_cuda_engine(plan), "load an engine on this GPU")
         self._kernels = rtx.Kernels(library, self._engine, saved_kernels) if library.is_rtx else None
         self._contexts: list[Any] = []
+        self._has_run = False
 
     def refit(self, onnx_file: Path) -> None:
         """Take the constants of another graph of the same shape. This must come before `bind`."""
         trt, check = self._library.trt, self._library.check
         refitter = trt.Refitter(self._engine, self._library.logger)
         parser_refitter = trt.OnnxParserRefitter(refitter, self._library.logger)
-        check(parser_refitter.refit_from_file(str(onnx_file)), f"read the weights of {onnx_file.name}")
+        check(
+            parser_refitter.refit_from_bytes(onnx_file.read_bytes(), str(onnx_file)),
+            f"read the weights of {onnx_file.name}",
+        )
         check(refitter.refit_cuda_engine(), f"refit an engine for {onnx_file.name}")
 
     def bind(
@@ -49,6 +53,7 @@ class Engine:
             context.set_device_memory(scratch(size), size)
         index = len(self._contexts)  # the function holds no context itself, so that `close` really frees them
         self._contexts.append(context)
+        self._has_run = True
         self._enqueue(index, stream)
         if self._kernels:
             self._kernels.check_capturable(context, stream)
@@ -56,11 +61,15 @@ class Engine:
 
     def new_kernels(self) -> bytes | None:
         """TensorRT-RTX's compiled kernels, unless they are those that it was given."""
-        compiled = self._kernels.compiled() if self._kernels and self._contexts else None
+        compiled = self._kernels.compiled() if self._kernels and self._has_run else None
         return None if compiled == self._saved_kernels else compiled
 
-    def close(self) -> None:
+    def unbind(self) -> None:
+        """Free every context. No function that `bind` gave may be called again."""
         self._contexts.clear()
+
+    def close(self) -> None:
+        self.unbind()
         self._kernels = None
         self._engine = None
         self._runtime = None

@@ -11,7 +11,7 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.imaging.slices import MAX_SIDE, SIDE_MULTIPLE
 
-BUILDER_REVISION = 1  # raise it when a builder setting changes, so that older engines are not found
+BUILDER_REVISION = 2  # raise it when a builder setting changes, so that older engines are not found
 TYPICAL_SIDES = (192, 160)  # a brain at 1 mm, cropped
 MIB = 2**20
 
@@ -55,17 +55,21 @@ class Profile(NamedTuple):
 
 def is_refittable(library: Library, bundle: Bundle, graph: Graph) -> bool:
     """INT8 scales are built into the choice of kernels, and TensorRT-RTX builds no refittable engine without a GPU."""
-    return graph.kind == FP16 and not library.is_rtx and "row" in bundle.measured(graph)
+    return graph.kind == FP16 and not library.is_rtx and "row" in bundle.plain.measured(graph)
 
 
-def built_from(library: Library, bundle: Bundle, graph: Graph) -> Graph:
-    """Tasks that share a template share its engine, where that can be refitted."""
-    return bundle.template(graph) if is_refittable(library, bundle, graph) else graph
+def built_from(library: Library, bundle: Bundle, graph: Graph) -> tuple[Bundle, Graph]:
+    """Tasks that share a template share its engine, where that can be refitted. So do a profile's."""
+    if is_refittable(library, bundle, graph):
+        return bundle.plain, bundle.template(graph)
+    return bundle if graph.task in bundle.overlay.tasks else bundle.plain, graph
 
 
 def engine_name(library: Library, target: Target, bundle: Bundle, graph: Graph, profile: Profile) -> str:
-    graph, template = built_from(library, bundle, graph), bundle.template(graph)
+    bundle, graph = built_from(library, bundle, graph)
+    template = bundle.template(graph)
     hashes = [bundle.manifest["files"].get(name) for name in (template.file, template.table, TENSOR_FILES[graph.kind])]
+    hashes += [bundle.overlay.hash] * bool(bundle.overlay.tasks)
     # TensorRT-RTX compiles its kernels on the machine that runs them, so its plans need only the architecture.
     machine = None if library.is_rtx else _machine(target)
     digest = _digest(BUILDER_REVISION, library.title, target.arch, machine, graph.name, hashes, profile)

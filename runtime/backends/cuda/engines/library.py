@@ -6,7 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from ptrt.runtime.core.errors import BackendUnavailable, install_hint
+from ptrt.runtime.backends.cuda.driver import install_for_driver
+from ptrt.runtime.core.errors import BackendUnavailable
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 OLDEST = {FULL: (10, 3), RTX: (1, 7)}
@@ -64,13 +65,15 @@ def load_library(*, rtx_only: bool = False) -> Library:
     if problems:
         raise problems[0]
     if rtx_only:
-        raise BackendUnavailable(f"--arch needs TensorRT-RTX, which is not installed; {install_hint('tensorrt-rtx')}")
-    raise BackendUnavailable(f"TensorRT is not installed; {install_hint('tensorrt')}")
+        raise BackendUnavailable(
+            f"--arch needs TensorRT-RTX, which is not installed; {install_for_driver('tensorrt-rtx')}"
+        )
+    raise BackendUnavailable(f"TensorRT is not installed; {install_for_driver('tensorrt')}")
 
 
 @cache  # TensorRT keeps the first logger that it is given for the life of the process
 def _load(module: str) -> Library:
-    repair = install_hint(module.replace("_", "-"))
+    repair = install_for_driver(module.replace("_", "-"))
     try:
         trt = import_module(module)
         version = tuple(int(part) for part in trt.__version__.split(".")[:2])

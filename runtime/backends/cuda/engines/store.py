@@ -1,5 +1,6 @@
 """Getting an engine: from the cache if it holds a sound one, and otherwise by building it."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -40,22 +41,32 @@ class EngineStore:
         self.library, self.target, self.cache = library, target, EngineCache(folder, notify)
         self._bundle, self._batch, self._notify = bundle, batch, notify
         self._engines: dict[Graph, Engine] = {}
+        self._loading: dict[Graph, threading.Lock] = {}
 
     def name(self, graph: Graph) -> str:
         return engine_name(self.library, self.target, self._bundle, graph, self._profile(graph))
 
     def engine(self, graph: Graph) -> Engine:
         """Loaded on the GPU, until `close`. Each task has its own copy, so that captured graphs keep their weights."""
-        if graph not in self._engines:
-            kernels = self.cache.read(kernels_name(self.name(graph), self.target)) if self.library.is_rtx else None
-            engine = self._fetch(graph, lambda plan: Engine(self.library, plan, kernels))
-            if built_from(self.library, self._bundle, graph) != graph:
-                with ExitStack() as on_failure, self._bundle.on_disk(graph) as file:
-                    on_failure.callback(engine.close)
-                    engine.refit(file)
-                    on_failure.pop_all()
-            self._engines[graph] = engine
-        return self._engines[graph]
+        with self._loading.setdefault(graph, threading.Lock()):
+            if graph not in self._engines:
+                self._engines[graph] = self._load(graph)
+            return self._engines[graph]
+
+    def _load(self, graph: Graph) -> Engine:
+        kernels = self.cache.read(kernels_name(self.name(graph), self.target)) if self.library.is_rtx else None
+        engine = self._fetch(graph, lambda plan: Engine(self.library, plan, kernels))
+        bundle, built = built_from(self.library, self._bundle, graph)
+        if built != graph or (graph.task in self._bundle.overlay.tasks and bundle is not self._bundle):
+            with ExitStack() as on_failure, self._bundle.on_disk(graph) as file:
+                on_failure.callback(engine.close)
+                engine.refit(file)
+                on_failure.pop_all()
+        return engine
+
+    def unbind(self) -> None:
+        for engine in list(self._engines.values()):
+            engine.unbind()
 
     def build(self, graph: Graph) -> None:
         """Put the engine in the cache without loading it, which would need its GPU."""
@@ -63,7 +74,7 @@ class EngineStore:
 
     def _fetch(self, graph: Graph, load: Callable[[bytes], Loaded]) -> Loaded:
         """`load` raises BackendUnavailable for a plan that it cannot use, which is then built again, once."""
-        name, graph = self.name(graph), built_from(self.library, self._bundle, graph)
+        name, (bundle, graph) = self.name(graph), built_from(self.library, self._bundle, graph)
         rejected: set[bytes | None] = set()
 
         def from_cache() -> Loaded | None:
@@ -82,7 +93,7 @@ class EngineStore:
             self._announce(graph, again=bool(rejected))
             timings = timings_name(self.library, self.target)
             settings = self._profile(graph), self.cache.read(timings), is_refittable(self.library, self._bundle, graph)
-            with self._bundle.on_disk(graph) as file:
+            with bundle.on_disk(graph) as file:
                 built = build_plan(self.library, self.target, file, *settings)
             loaded = load(built.plan)
             try:
@@ -93,10 +104,11 @@ class EngineStore:
             return loaded
 
     def close(self) -> None:
-        while self._engines:
-            graph, engine = self._engines.popitem()
-            self._keep_if_possible(kernels_name(self.name(graph), self.target), engine.new_kernels())
-            engine.close()
+        for graph, loading in list(self._loading.items()):
+            with loading:
+                if engine := self._engines.pop(graph, None):
+                    self._keep_if_possible(kernels_name(self.name(graph), self.target), engine.new_kernels())
+                    engine.close()
 
     def _profile(self, graph: Graph) -> Profile:
         return Profile.of(self._bundle.network, graph, self._batch)

@@ -48,5 +48,7 @@ def dilated(values: np.ndarray, steps: int = 1) -> np.ndarray:
 
 
 def eroded(mask: np.ndarray, steps: int = 1) -> np.ndarray:
-    """Whatever lies beyond the array counts as outside the mask."""
-    return ~dilated(~np.pad(mask, 1), steps)[(slice(1, -1),) * mask.ndim]
+    """Whatever lies beyond the array counts as outside the mask, but a single slice is eroded within its plane."""
+    rims = [int(side > 1) for side in mask.shape]
+    inside = tuple(slice(rim, rim + side) for rim, side in zip(rims, mask.shape, strict=True))
+    return ~dilated(~np.pad(mask, [(rim, rim) for rim in rims]), steps)[inside]

@@ -1,0 +1,1 @@
+"""`ptrt adapt`: learning a site's protocol as a profile."""

@@ -1,0 +1,1 @@
+"""Serving a Synthesizer from NVIDIA's Triton Inference Server."""

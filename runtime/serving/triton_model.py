@@ -1,0 +1,49 @@
+"""The class that Triton's Python back end loads, once in each instance's process."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from ptrt.runtime.core.errors import PtrtError, Refusal
+from ptrt.runtime.serving.repository import SETTINGS
+from ptrt.runtime.serving.requests import answer
+from ptrt.runtime.synthesizer import Synthesizer
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        folder = Path(arguments["model_repository"], arguments["model_version"])
+        settings, on_gpu = json.loads((folder / SETTINGS).read_bytes()), arguments["model_instance_kind"] == "GPU"
+        model, profile = (settings[name] and folder / settings[name] for name in ("model", "profile"))
+        self._synthesizer = Synthesizer(
+            model,
+            profile=profile,
+            backend="cpu" if settings["backend"] == "auto" and not on_gpu else settings["backend"],
+            precision=settings["precision"],
+            threads=settings["threads"],
+            engines=settings["engines"],
+            notify=triton.Logger.log_info,
+            gpu=int(arguments["model_instance_device_id"]) * on_gpu,
+        )
+        self._synthesizer.warm()
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._respond(request) for request in requests]
+
+    def _respond(self, request: Any) -> Any:
+        # Under NumPy 2, the as_numpy() and Tensor() of some releases repeat the first byte. DLPack is right in all.
+        try:
+            scans = {one.name(): np.from_dlpack(one) if all(one.shape()) else b"" for one in request.inputs()}
+            outputs = answer(self._synthesizer, scans, json.loads(request.parameters()))
+        except Exception as error:  # whatever one request sets off must not cost the others
+            code = triton.TritonError.INVALID_ARG if isinstance(error, Refusal) else triton.TritonError.INTERNAL
+            cause = str(error) if isinstance(error, PtrtError) else f"{type(error).__name__}: {error}"
+            return triton.InferenceResponse(error=triton.TritonError(" ".join(cause.splitlines()), code))
+        arrays = {name: np.frombuffer(bytearray(content), np.uint8) for name, content in outputs.items()}
+        return triton.InferenceResponse([triton.Tensor.from_dlpack(name, array) for name, array in arrays.items()])
+
+    def finalize(self) -> None:
+        self._synthesizer.close()
