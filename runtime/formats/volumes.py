@@ -44,7 +44,7 @@ _DAMAGE: Any = (
 
 
 def read_scan(source: ScanLike, name: str = "the image", slices: Sequence[Path] = ()) -> Scan:
-    """Read a file, a DICOM series or a NIfTI's bytes, or take an image. Whatever is not one oriented 3D volume is refused.
+    """Read a file, a DICOM series or a NIfTI's bytes, or take an image. All but one oriented volume is refused.
 
     `slices` picks one DICOM series' files from a folder that holds several.
     """

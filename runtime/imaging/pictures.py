@@ -39,7 +39,7 @@ def picture_grid(
     spacing: Sequence[float] = (1, 1),
     labels: Sequence[str] = (),
 ) -> bytes:
-    """A PNG of [y, x] slices in RAS, each in a window of its own, with a caption over each column and `labels` in the rows."""
+    """A PNG of [y, x] slices in RAS, each in a window of its own, with captions for columns and labels for rows."""
     tiles = [[draw_slice(windowed(plane), spacing, zoom) for plane in row] for row in rows]
     width, height = (max(tile.size[axis] for row in tiles for tile in row) + GAP for axis in (0, 1))
     sheet = Image.new("L", (width * len(captions), CAPTION_HEIGHT + height * len(rows)))

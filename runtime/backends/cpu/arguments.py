@@ -14,7 +14,7 @@ def field(call: Value, name: str) -> Value:
 
 
 class Call:
-    """A kernel's arguments: the fields of its CALL, the size of the level that it works on, and its thread's scratch."""
+    """A kernel's arguments: the fields of its CALL, the size of its level, and its thread's scratch."""
 
     def __init__(self, code: Function) -> None:
         self.code = code

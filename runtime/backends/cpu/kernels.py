@@ -16,7 +16,7 @@ EXP_SQUARINGS = 6
 
 
 def outline(size: int, call: Call) -> None:
-    """List a level's squares of `size` pixels, those near the brain first. `source` is the mask, and `other` scratch."""
+    """List a level's squares of `size` pixels, those near the brain first. `source` is the mask; `other`, scratch."""
     code, (mask, pixels, level, margin) = call.code, call.fields("source pixels level side")
     _, height, width, _ = code.arguments
     scratch, reach = call["other"], max(MARGINS)

@@ -81,7 +81,8 @@ class Tiling(NamedTuple):
 def choose_tiling(inputs: int, columns: int) -> Tiling:
     """Fixed by shape, not tuned at run time, so that results repeat and start-up stays short."""
     depth = 64 if inputs % 64 == 0 else 16 if inputs < 16 else 32
-    return Tiling(128, min(128, max(16, triton.next_power_of_2(columns))), depth, 4, 3)
+    columns = min(128, max(16, triton.next_power_of_2(columns)))
+    return Tiling(128, columns, depth, 8 if columns == 128 else 4, 3)  # with four warps, the widest tile spills
 
 
 class FusedLayer(nn.Module):

@@ -153,6 +153,21 @@ def test_a_seed_gives_the_same_draw_everywhere(backend, reference, scans):
     assert same > other + 6
 
 
+def test_draws_that_share_the_encoder_equal_those_made_one_by_one(backend, scans):
+    slices, draws = scans[0].select(slice(8, 11)), [Draw(3, number, 3) for number in range(3)]
+    together = np.zeros((len(draws), *slices.mask.shape), np.float32)
+    backend.run_draws(slices, TASK, draws, lambda window, number, image: np.copyto(together[number][window], image))
+    for draw, image in zip(draws, together, strict=True):
+        np.testing.assert_array_equal(image[slices.mask], backend.run(slices, TASK, draw)[slices.mask])
+
+
+def test_a_lone_slice_equals_the_same_slice_among_others(backend, scans):
+    if backend.best_batch > 1:
+        pytest.skip("a batch shares its crop")
+    lone, pair = scans[0].select(slice(9, 10)), scans[0].select(slice(9, 11))
+    assert agreement(backend.run(pair, TASK)[:1], backend.run(lone, TASK), lone) > 100
+
+
 def test_a_result_that_is_not_finite_is_an_error(backend, scans):
     if backend.precision == "int8":
         pytest.skip("integers are always finite")

@@ -51,23 +51,26 @@ class Session:
 
 
 class FakeRuntime:
+    preloaded = False
+
     def __init__(self):
         self.gpu, self.fail, self.network_of = FakeGpu(), None, lambda content: mixing_network
         self.opened, self.threads, self.alive = [], set(), weakref.WeakSet()
 
     def get_available_providers(self):
-        return ["CPUExecutionProvider", *[PROVIDER] * (self.fail != "build")]
+        return ["CPUExecutionProvider", *[PROVIDER] * (self.preloaded and self.fail != "build")]
 
     def preload_dlls(self):
+        self.preloaded = True
         print("Failed to load libcufft")
 
     def InferenceSession(self, model, options, providers, enable_fallback):
         ((name, provider),) = providers
-        assert (name, provider["enable_cuda_graph"], provider["use_tf32"], enable_fallback) == (PROVIDER, "1", "0", 0)
+        assert (name, provider["enable_cuda_graph"], enable_fallback) == (PROVIDER, "1", 0)
         assert options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
         if self.fail == "session":
             raise Exception("nodes are assigned to the default CPU EP")
-        self.opened.append(SimpleNamespace(model=model, options=options))
+        self.opened.append(SimpleNamespace(model=model, options=options, provider=provider))
         self.alive.add(session := Session(self, (model, self.tensors), provider))
         return session
 
@@ -96,6 +99,13 @@ def test_it_answers_the_probe_quietly(library, capsys, precision, noisy, require
         assert min(backend.prove(task, noisy) for task in (TASK, Task(("t2", "t1"), "flair"))) > required
     assert len(library.opened) == 2
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("precision", "use_tf32"), [("fp16", "1"), ("fp32", "0")])
+def test_only_fp32_goes_without_tensor_cores(library, precision, use_tf32):
+    with library.open(precision) as backend:
+        backend.run_unproven(SLICES, TASK)
+    assert {opened.provider["use_tf32"] for opened in library.opened} == {use_tf32}
 
 
 def test_each_bucket_has_one_session_and_one_thread_calls_them_all(library):

@@ -1,7 +1,9 @@
 """The tensorrt back end and `ptrt build`, on a fake GPU with a fake TensorRT."""
 
 import sys
+import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -9,9 +11,9 @@ from fake_gpu import FakeGpu, assert_mixed, onnx_network, random_slices
 from fake_tensorrt import FakeTensorRT
 
 from ptrt.runtime.backends.base import Settings
-from ptrt.runtime.backends.cuda import prebuild, starting, tensorrt
+from ptrt.runtime.backends.cuda import prebuild, replay, starting, tensorrt
 from ptrt.runtime.backends.cuda.driver import gpu_problem
-from ptrt.runtime.backends.cuda.engines import library
+from ptrt.runtime.backends.cuda.engines import library, store
 from ptrt.runtime.backends.cuda.engines.execution import Engine
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import AccuracyError, BackendUnavailable, InputError, OutputError
@@ -41,7 +43,7 @@ class Machine:
         self.monkeypatch.setattr(prebuild, "gpu_problem", lambda: None)
         return self.trt
 
-    def new_gpu(self, **options):
+    def new_gpu(self, index=0, **options):
         self.trt.gpu = FakeGpu(**options)
         return self.trt.gpu
 
@@ -105,6 +107,32 @@ def test_several_sources_and_the_deviation_reach_their_places(machine):
             image, deviation = backend.all_outputs(slices, Task(("t1", "flair", "t1c"), "t2"))
         assert_mixed(image, slices)
         assert_mixed(-deviation, slices)
+
+
+def test_captured_graphs_and_contexts_are_bounded(machine, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_LAUNCHES", 10)
+    machine.install()
+    with machine.open() as backend:
+        for side in (64, 96, 128, 160, 64):
+            slices = random_slices(CONTEXT, 22, sides=(side, 96))
+            assert_mixed(backend.run_unproven(slices, TASK), slices)
+            contexts = len(backend.store.engine(backend.graph(TASK))._contexts)
+            assert contexts == sum(len(lane.launches) for lane in backend.lanes) <= 10
+        assert backend.gpu.counts["destroy_graphs"] >= 2
+
+
+def test_one_engine_s_build_holds_up_no_other_task(machine, monkeypatch):
+    machine.install(network_of=onnx_network, rtx=True)
+    building, may_end = threading.Event(), threading.Event()
+    with machine.open() as backend, ThreadPoolExecutor(1) as pool:
+        backend.prove(TASK)
+        build = store.build_plan
+        monkeypatch.setattr(store, "build_plan", lambda *given: (building.set(), may_end.wait(60), build(*given))[2])
+        slow = pool.submit(backend.prove, OTHER_TASK)
+        assert building.wait(60)
+        assert backend.run(SLICES.select(slice(20, 22)), TASK).any() and not slow.done()
+        may_end.set()
+        assert slow.result() > 50
 
 
 def test_a_wrong_engine_fails_the_probe(machine):
