@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 
 TINY = nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.eye(4))
+WHOLE = nib.Nifti1Image(np.ones((4, 4, 4), np.float32), np.diag([40, 40, 40, 1]))  # room for a brain
 
 
 def lay_out(root, names, image=TINY):

@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from ptrt.runtime.catalogue.ignoring import HOW_TO_IGNORE
 from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.sessions import Session
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import BEST_SOURCES, ENHANCED, Task, display
-from ptrt.runtime.formats.names import entities
+from ptrt.runtime.formats.names import BIDS_NAME, entities
 
 MOST_SCANS = 64  # of one session; every pair of them is compared
 
@@ -36,6 +37,9 @@ class Chooser:
         """One for each run of the best contrast in the largest set of sources that can be used together."""
         order = sorted(BEST_SOURCES[target], key=lambda contrast: contrast == ENHANCED)
         scans = [scan for scan in self._session.scans if scan.contrast in order]
+        # The result ends where the first scan does.
+        whole = {scan.contrast for scan in scans if not scan.is_slab_beside(scans)}
+        order.sort(key=lambda contrast: contrast not in whole)
         options = {scan: sets for scan in scans if (sets := list(self._sets(scan, scans, order, target)))}
 
         def merit(chosen: tuple[Entry, ...]) -> tuple[int, list[int]]:
@@ -49,6 +53,15 @@ class Chooser:
             if first.contrast == leading
         ]
 
+    def unsettled(self, choice: Choice) -> str | None:
+        """Why a further source cannot be chosen. One of two T1s may be enhanced, unless BIDS vouches for both."""
+        for used in choice.others:
+            for scan in self._session.scans:
+                is_twin = scan.contrast == used.contrast and scan != used and not BIDS_NAME.fullmatch(scan.stem)
+                if is_twin and _kinship(choice.scan, scan) == _kinship(choice.scan, used):
+                    return tie(used, scan)
+        return None
+
     def _sets(self, first: Entry, scans: list[Entry], order: list[str], target: str) -> Iterator[tuple[Entry, ...]]:
         """Those that start with `first` and that the model has a task for."""
         sets: list[tuple[Entry, ...]] = [(first,)]
@@ -59,22 +72,32 @@ class Chooser:
                 sets += [(*chosen, closest) for chosen in sets]
         return (chosen for chosen in sets if _task(chosen, target) in self._tasks)
 
-    def _closeness(self, first: Entry, scan: Entry) -> tuple[bool, bool, int]:
-        shared = entities(scan.stem).items() & entities(first.stem).items()
-        return not scan.declared.enhanced, self._grids.same(first, scan), len(shared)
+    def _closeness(self, first: Entry, scan: Entry) -> tuple[bool, int, bool]:
+        return *_kinship(first, scan), self._grids.same(first, scan)
 
     def _left_out(self, first: Entry, rest: list[Entry], scans: list[Entry], target: str) -> Iterator[tuple[str, str]]:
         for scan in scans:
             if scan.contrast == first.contrast or scan in rest:
                 continue
             if any(scan.contrast == used.contrast for used in rest):
-                reason = f"another {display(str(scan.contrast))} is used"
+                reason = f"another {display(str(scan.contrast))} is used; to pick this one, list that {HOW_TO_IGNORE}"
             else:
                 reason = f"the model has no {_task((first, *rest, scan), target)} task"
             yield scan.path.as_posix(), reason
         for scan, reason in self._session.unread:
             if scan.contrast not in (target, first.contrast):
                 yield scan.path.as_posix(), reason
+
+
+def tie(first: Entry, second: Entry) -> str:
+    return (
+        f"{first.path.as_posix()}: is a {display(str(first.contrast))}, and so is {second.path.as_posix()}; "
+        f"list the one to leave out {HOW_TO_IGNORE}"
+    )
+
+
+def _kinship(first: Entry, scan: Entry) -> tuple[bool, int]:
+    return not scan.declared.enhanced, len(entities(scan.stem).items() & entities(first.stem).items())
 
 
 def _task(scans: tuple[Entry, ...], target: str) -> Task:

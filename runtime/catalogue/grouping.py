@@ -2,45 +2,24 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from ptrt.runtime.catalogue.listing import Entry
-from ptrt.runtime.catalogue.patients import VISIT
-from ptrt.runtime.core.tasks import without_agent
-from ptrt.runtime.formats.declarations import folder_words
+from ptrt.runtime.catalogue.folders import SeriesFolder, series_folders
+from ptrt.runtime.catalogue.listing import Entry, grouped
+from ptrt.runtime.catalogue.patients import STAGES, VISIT
+from ptrt.runtime.catalogue.prefixes import MOST_REPEATS, Parsed, rejoined
 from ptrt.runtime.formats.names import BIDS_NAME, entities, last_word, name_words, scan_stem
 from ptrt.runtime.formats.sidecars import NNUNET_FOLDER, NNUNET_NAME
-
-MOST_REPEATS = 3  # of one contrast in an exam; more scans than that are a cohort's
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 class Place(NamedTuple):
     folder: Path
     name: str
     """Empty where the folder alone says whose scans they are."""
-
-
-class _Parsed(NamedTuple):
-    entry: Entry
-    folder: Path
-    subject: str
-    tail: tuple[str, ...] = ()
-    """Words that may name a subject, or only a series."""
-    from_scanner: bool = False
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def bids_session(stem: str) -> str:
@@ -72,11 +51,35 @@ def by_study(entries: Sequence[Entry]) -> list[tuple[Place, Entry]]:
     return placed
 
 
-def by_name(entries: Sequence[Entry], is_owned: bool) -> list[tuple[Place, Entry]]:
+def joined(
+    files: list[tuple[Place, Entry]], series: list[tuple[Place, Entry]], root_name: str
+) -> list[tuple[Place, Entry]]:
+    """Files named after no one but their folder join the only study in it, if they add contrasts to it."""
+    named = grouped((pair for pair in files if pair[1].contrast), lambda pair: pair[0].folder)
+    below = grouped(
+        ((folder, place, entry) for place, entry in series for folder in (place.folder, *place.folder.parents)),
+        lambda triple: triple[0],
+    )
+    moves = {}
+    for folder in named.keys() & below.keys():
+        (home, *more), (study, *others) = {place for place, _ in named[folder]}, {one[1] for one in below[folder]}
+        between = study.folder.relative_to(folder).parts
+        is_alone = not (more or others) and home.name in ("", folder.name or root_name)
+        adds = {entry.contrast for _, entry in named[folder]}.isdisjoint(one[2].contrast for one in below[folder])
+        if is_alone and adds and all(part.lower() in STAGES for part in between):
+            moves[study] = home
+    return [*files, *((moves.get(place, place), entry) for place, entry in series)]
+
+
+def by_name(entries: Sequence[Entry], root_name: str, is_owned: bool) -> list[tuple[Place, Entry]]:
     """`is_owned` says that the top folder is a subject's."""
-    parsed = [one for files in grouped(entries, lambda entry: entry.path.parent).values() for one in _parse(files)]
+    above, by_folder = series_folders(entries), grouped(entries, lambda entry: entry.path.parent)
+    parsed = [one for folder, files in by_folder.items() for one in _parse(files, above.get(folder))]
+    parsed = rejoined(list(_without_series_numbers(parsed)), root_name)
     placed = []
-    for (folder, subject), group in grouped(_without_series_numbers(parsed), lambda one: one[1:3]).items():
+    for (folder, subject), group in grouped(
+        sorted(parsed, key=lambda one: one.entry.path), lambda one: one[1:3]
+    ).items():
         is_one = _is_one_exam(group, bool(subject or folder.parts or is_owned))
         for one in group:
             own = () if is_one else [word for word in one.tail if re.search(r"\d", word)] or one.tail
@@ -84,38 +87,47 @@ def by_name(entries: Sequence[Entry], is_owned: bool) -> list[tuple[Place, Entry
     return placed
 
 
-def _parse(entries: list[Entry]) -> Iterable[_Parsed]:
+def _parse(entries: list[Entry], series: SeriesFolder | None) -> Iterable[Parsed]:
     """The scans of one folder."""
-    folder = entries[0].path.parent
-    # In t1/A.nii.gz and t2/A.nii.gz the folder gives the contrast. In T1/flair.nii.gz it is a time point.
-    of_folder = folder_words(folder.name)
-    contrasts = {without_agent(entry.contrast) for entry in entries if entry.contrast}
-    is_series = bool(of_folder.contrast) and (contrasts <= {of_folder.contrast} or of_folder.from_scanner)
-    home = folder.parent if is_series else folder
+    home = series.path.parent if series else entries[0].path.parent
     endings = [last_word(entry.stem) for entry in entries]
     visits = {subject for subject, word in endings if word.lower() in ("t1", "t2") and re.search("(?i)t[12]$", subject)}
     for entry, (subject, word) in zip(entries, endings, strict=True):
         words = name_words(entry.stem)
-        if is_series and of_folder.from_scanner and len(entries) == 1 and not words.contrast:
-            words = of_folder
+        owners = []
+        if series:
+            entry, owners = series.named(entry), series.owners(entry)
+            if series.is_alone and not words.contrast:
+                words = series.words
+            elif not series.words.before.isdigit():
+                owners.insert(0, series.words.before)
         if place := nnunet_place(entry):
-            yield _Parsed(entry, *place)
+            yield Parsed(entry, *place, is_fixed=True)
         elif BIDS_NAME.fullmatch(entry.stem):
-            yield _Parsed(entry, home, bids_session(entry.stem))
+            yield Parsed(entry, home, _owned(bids_session(entry.stem), owners), is_fixed=True)
         elif subject in visits and word.lower() == "flair":  # P_T1_flair beside P_T1_t2
-            yield _Parsed(replace(entry, declared=replace(entry.declared, contrast="flair")), home, subject)
+            yield Parsed(
+                replace(entry, declared=replace(entry.declared, contrast="flair")), home, _owned(subject, owners)
+            )
         elif subject in visits:
-            yield _Parsed(entry, home, subject)
+            yield Parsed(entry, home, _owned(subject, owners))
         else:
             number, tail = entry.declared.series_number, "_".join(words.after)
             before, last = last_word(words.before)
             before = before if number and last.lstrip("0") == number and before.strip("0123456789") else words.before
             visit = [match[0].strip("_") for match in VISIT.finditer(tail)]
             rest = tuple(filter(None, VISIT.sub("", tail).split("_")))
-            yield _Parsed(entry, home, "_".join(filter(None, (before, *visit))), rest, words.from_scanner)
+            yield Parsed(
+                entry, home, _owned("_".join(filter(None, (before, *visit))), owners), rest, words.from_scanner
+            )
 
 
-def _without_series_numbers(parsed: list[_Parsed]) -> Iterable[_Parsed]:
+def _owned(subject: str, owners: list[str]) -> str:
+    """With those of its folders' names that its own name lacks."""
+    return "_".join(filter(None, (subject, *(owner for owner in owners if f"_{owner}_" not in f"_{subject}_"))))
+
+
+def _without_series_numbers(parsed: list[Parsed]) -> Iterable[Parsed]:
     """In 5_t1_mprage and 7_t2_tse the numbers are the series'. A number that is used twice is a subject's."""
     for (_, is_number), group in grouped(parsed, lambda one: (one.folder, one.subject.isdigit())).items():
         is_scanner_s = any(one.from_scanner for one in group) or all(
@@ -126,7 +138,7 @@ def _without_series_numbers(parsed: list[_Parsed]) -> Iterable[_Parsed]:
         yield from group
 
 
-def _is_one_exam(group: list[_Parsed], has_owner: bool) -> bool:
+def _is_one_exam(group: list[Parsed], has_owner: bool) -> bool:
     """Whether the tails tell series apart, as in A_t1_5 and A_t2_7, and not subjects, as in t1_A, t2_A and t1_B."""
     counts = Counter(one.entry.contrast for one in group)
     repeats = max(counts.values())

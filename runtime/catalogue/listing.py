@@ -1,10 +1,15 @@
 """Every image under a folder, with what it declares. A scan is a file or a DICOM series."""
 
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.declarations import Declaration, declared
@@ -15,8 +20,14 @@ from ptrt.runtime.formats.sources import Source, read_source
 from ptrt.runtime.formats.volumes import ScanLike, grid_of, is_synthetic, member_files, open_image
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
+BRAIN_MM = 140
+SLAB = 0.9  # of what another scan's field of view can hold of a brain
+
 _VOXEL_HALVES = (".img", ".img.gz")
 _NEVER_DICOM = (".json", ".raw", ".zraw", ".brik", ".rec")  # bare voxels may start as a DICOM tag does
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,10 @@ class Entry:
     study: str | None = field(default=None, repr=False, compare=False)
     patient: str | None = field(default=None, repr=False, compare=False)
     """Like `study`, a DICOM identifier. Never log them."""
+    room: float = field(default=1.0, repr=False, compare=False)
+    """The share of a brain that its field of view could hold. All of it, if its header is damaged."""
+    names_subject: bool = field(default=True, repr=False, compare=False)
+    """What precedes its last word is its session's name, as it is not in `A_301_T1W`."""
 
     @property
     def contrast(self) -> str | None:
@@ -39,6 +54,9 @@ class Entry:
     @property
     def stem(self) -> str:
         return scan_stem(self.path)
+
+    def is_slab_beside(self, others: Iterable["Entry"]) -> bool:
+        return any(self.room < SLAB * other.room for other in others)
 
     def files(self, root: Path) -> list[Path]:
         return list(self.slices) or member_files(open_image(root / self.path))
@@ -72,6 +90,21 @@ class Grids:
                     self._known[entry] = entry.grid(self.root)
         first, second = self._known[a], self._known[b]
         return first is None or second is None or same_grid(first, second)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def room_in(sides_mm: Iterable[float]) -> float:
+    return math.prod(min(1.0, float(side) / BRAIN_MM) for side in sides_mm)
+
+
+def room_of(grid: Scan) -> float:
+    return room_in(np.linalg.norm(grid.affine[:3, :3], axis=0) * grid.voxels.shape)
 
 
 def walk(root: Path, skip: Callable[[Path], bool] = lambda folder: False) -> Iterator[list[Path]]:
@@ -132,6 +165,9 @@ def _file_entry(root: Path, path: Path, sidecars: Sidecars) -> Entry:
         return Entry(relative, said, f"ptrt does not read {kind}; convert it to .nii.gz")
     # Other tools leave no mark in the header, so the folders count too.
     marked = any(says_synthetic(folder) and folder.isalpha() for folder in relative.parent.parts)
-    with suppress(InputError):  # a segmenter may copy a synthetic scan's header to its labels
-        marked = marked or (not said.labels and is_synthetic(open_image(path)))
-    return Entry(relative, replace(said, synthetic=said.synthetic or marked))
+    room = 1.0
+    if not (marked or said.labels):  # a segmenter may copy a synthetic scan's header to its labels
+        with suppress(InputError):
+            marked = is_synthetic(image := open_image(path))
+            room = room_of(grid_of(image, path.name))
+    return Entry(relative, replace(said, synthetic=said.synthetic or marked), room=room)

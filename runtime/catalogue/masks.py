@@ -53,7 +53,9 @@ class Masks:
         if self._given and session.name and self._namesakes[session.name] == 1:
             folders.append(Path())  # only a name that no other subject has can be matched across folders
         for folder in folders:
-            masks = (mask for owner in (session.name, scan.stem) for mask in self._by_owner.get((folder, owner), ()))
+            is_its_own = len(folder.parts) > len(session.folder.parts) + 1  # as t1/A is, and t1 is not
+            owners = session.name, scan.stem, *[""] * is_its_own
+            masks = (mask for owner in owners for mask in self._by_owner.get((folder, owner), ()))
             fits = {mask: fit for mask in masks if (fit := self._fit(scan_stem(mask), scan))}
             best = [mask for mask, fit in fits.items() if fit == max(fits.values())]
             if len(best) > 1:

@@ -23,11 +23,17 @@ Recognise = Callable[[Source], str]
 
 
 def open_exam(folder: Path, network: Network, recognise: Recognise) -> "ExamFolder | None":
-    """None if the folder is one DICOM series, whatever other files lie beside it."""
+    """None if the folder is one DICOM series, with no file beside it that may be another contrast."""
     catalogue = read_catalogue(folder, is_owned=True)
     # DICOM that could not be sorted into series counts too: the series' reader says what is wrong with it.
     series = [one for one in _entries(catalogue) if one.slices or (one.unreadable and (folder / one.path).is_dir())]
-    return None if len(series) == 1 else ExamFolder(catalogue, network, recognise)
+    if len(series) == 1:
+        # An unnamed file among the slices is their conversion. One beside their folder may be anything.
+        alike = {series[0].contrast, *[None] * (folder / series[0].path).is_file()}
+        scans = (scan for one in catalogue.sessions for scan in (*one.scans, *dict(one.unread)))
+        if all(scan == series[0] or scan.contrast in alike for scan in scans):
+            return None
+    return ExamFolder(catalogue, network, recognise)
 
 
 class ExamFolder:
@@ -38,8 +44,10 @@ class ExamFolder:
         self._passed_over = dict(catalogue.unused)
         self._scans = [scan for session in catalogue.sessions for scan in session.scans]
         self._scans += [scan for scan, reason in catalogue.unused if reason == NOT_NAMED]
-        self._session = self._only_session()
+        self._named = [session for session in catalogue.sessions if not session.scans or session.scans[0].contrast]
+        self._session = self._named[0] if len(self._named) == 1 else Session(Path(), "", "")
         self._said: dict[Entry, str | None] = {}  # the caller's picks
+        self._corrected: set[str | None] = set()  # what those that the caller renamed had declared
         self._seen: set[Entry] = set()  # those whose contrast only the image told
 
     def read(
@@ -55,12 +63,14 @@ class ExamFolder:
             for said, other in ((contrast_named(said), other) for said, other in others)
             if not self._pick(said, other)
         ]
+        self._keep_one_exam()
         taken = {said or given.named for said, given in added}
         self._name_the_rest(taken, source)
         self._keep(lambda scan: scan.contrast not in taken, "--with gives that contrast")
         picked = {scan.contrast for scan in self._said}
         self._keep(lambda scan: scan in self._said or scan.contrast not in picked, "--with picks another")
-        present = {scan.contrast for scan in self._scans} | {scan.contrast for scan, _ in self._session.unread}
+        present = {scan.contrast for scan in self._scans}
+        present |= {scan.contrast for one in self._named for scan in (*one.scans, *dict(one.unread))} - self._corrected
         if source:
             self._keep(lambda scan: scan in self._said or scan.contrast == source, "--from names another contrast")
         target = target or self._default_target((picked if source else present) | taken, source)
@@ -79,31 +89,32 @@ class ExamFolder:
         first = replace(first, files=(*first.files, *files), notes=tuple(self._notes(chosen, masks)))
         return [(said, first), *further, *added], target
 
-    def _only_session(self) -> Session:
-        sessions = self._catalogue.sessions
-        named = [session for session in sessions if not session.scans or session.scans[0].contrast]
-        studies = list({scan.study: scan for scan in reversed(self._scans) if scan.study}.values())
-        rivals = studies if len(studies) > 1 else [(one.scans or one.unread[0])[0] for one in named]
+    def _keep_one_exam(self) -> None:
+        """The caller's picks outrank what names suggest, but not what DICOM states."""
+        rivals = list({scan.study: scan for scan in reversed(self._scans) if scan.study}.values())
+        cause, remedy = "are not of one patient and study", "give a folder with one exam"
+        if len(rivals) < 2:
+            rivals = [(one.scans or one.unread[0])[0] for one in self._named]
+            if len(rivals) > 1 and self._said:
+                return self._keep(lambda scan: scan in self._said, "it may be another exam's, and --with picks others")
+            cause, remedy = f"{cause}, by their names", f"{remedy}, or pick each scan with --with"
         if len(rivals) > 1:
             first, second = sorted(scan.path.as_posix() for scan in rivals)[:2]
-            raise InputError(
-                f"{self._root}: {first} and {second} are not of one patient and study; "
-                "give a folder with one exam, or use `ptrt batch` for many"
-            )
-        return named[0] if named else Session(Path(), "", "")
+            raise InputError(f"{self._root}: {first} and {second} {cause}; {remedy}, or use `ptrt batch` for many")
 
     def _pick(self, said: str | None, other: ScanLike) -> bool:
         """Take the scan that `other` names, if it is one of this exam's. Any slice names its series."""
         if not isinstance(other, str | PathLike):
             return False
         wanted = os.path.realpath(other)
-        for scan in (*self._scans, *(scan for scan, _ in self._session.unread if not scan.unreadable)):
+        for scan in (*self._scans, *(scan for one in self._named for scan, _ in one.unread if not scan.unreadable)):
             if any(os.path.realpath(path) == wanted for path in (self._root / scan.path, *scan.slices)):
                 if not (said or scan.contrast):
                     self._seen.add(scan)
                 named = _as(scan, said or scan.contrast or self._recognise(scan.read(self._root)))
                 self._scans = [named, *(one for one in self._scans if one != scan)]
                 self._said[named] = said
+                self._corrected |= {scan.contrast} - {named.contrast}
                 return True
         return False
 

@@ -17,7 +17,7 @@ _DATASETS = (
     (r"(?i)brats1[789]_(.+)_\d", r"BraTS_\1"),  # these three years share their patients
     (r"(UPENN-GBM-\d{5})_\d\d", r"\1"),
 )
-_STAGES = PROCESSING | {"anat", "dicom", "nifti", "nii", "mri", "images", "scans"}
+STAGES = PROCESSING | {"anat", "dicom", "nifti", "nii", "mri", "images", "scans"}
 
 
 def patient_of(folder: Path, name: str) -> str:
@@ -27,6 +27,6 @@ def patient_of(folder: Path, name: str) -> str:
             if match := re.fullmatch(pattern, part):
                 return match.expand(patient)
         rest = VISIT.sub("", part).strip("-_. ")
-        if rest and not _STAGES.issuperset(re.split(r"[-_. ]+", rest.lower())):
+        if rest and not STAGES.issuperset(re.split(r"[-_. ]+", rest.lower())):
             return rest
     return ""

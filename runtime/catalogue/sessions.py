@@ -1,12 +1,13 @@
 """The catalogue of a folder: its patients' sessions, their scans, and every image that is not one of those."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ptrt.runtime.catalogue.grouping import Place, bids_session, by_name, by_study, grouped, nnunet_place
-from ptrt.runtime.catalogue.listing import Entry, list_entries
+from ptrt.runtime.catalogue.grouping import Place, bids_session, by_name, by_study, joined, nnunet_place
+from ptrt.runtime.catalogue.ignoring import IGNORE_LIST, IgnoreList
+from ptrt.runtime.catalogue.listing import Entry, grouped, list_entries
 from ptrt.runtime.catalogue.patients import patient_of
 from ptrt.runtime.core.tasks import display
 from ptrt.runtime.formats.names import BIDS_NAME, LABELS, last_word, name_words, parse_name
@@ -46,18 +47,24 @@ class Catalogue:
 
 
 def read_catalogue(root: Path, outside: Sequence[Path] = (), *, is_owned: bool = False) -> Catalogue:
-    """`outside` are folders to pass over, such as those of results. `is_owned` says that `root` is a subject's."""
+    """`outside` are folders to pass over, such as those of results, and may hold a list of scans to ignore.
+
+    `is_owned` says that `root` is a subject's.
+    """
     is_bids = any(root.glob("sub-*/anat")) or any(root.glob("sub-*/ses-*/anat"))
     skipped, places = {"derivatives", *["sourcedata"] * is_bids}, {folder.resolve() for folder in outside}
     entries = list_entries(root, lambda folder: folder.name in skipped or folder.resolve() in places)
     reasons = {entry: _why_no_scan(entry, is_bids) for entry in entries}
     reasons |= dict.fromkeys(_bare_channels(entries), "an nnU-Net channel whose contrast no dataset.json gives")
+    ignored = IgnoreList([root, *outside])
+    reasons |= {entry: f"listed in {IGNORE_LIST}" for entry in entries if not reasons[entry] and entry in ignored}
     candidates = [entry for entry in entries if not reasons[entry]]
     if is_bids:
         sessions = _bids_sessions(candidates)
     else:
         files, series = ([entry for entry in candidates if bool(entry.slices) is kind] for kind in (False, True))
-        sessions = _sessions([*by_name(files, is_owned), *by_study(series)])
+        name = root.absolute().name
+        sessions = _sessions(joined(by_name(files, name, is_owned), by_study(series), name))
     unused = [(entry, reason) for entry, reason in reasons.items() if reason]
     unused += [pair for session in sessions for pair in session.unread]
     labels = [(place, entry) for entry in entries if (place := _labelled(entry))]
@@ -139,22 +146,52 @@ def _sessions(placed: Sequence[tuple[Place, Entry]]) -> list[Session]:
 
 def _session(place: Place, entries: Sequence[Entry]) -> Session:
     session = Session(*place, patient_of(*place))
-    plain = {entry.contrast for entry in entries if is_plain(entry) and not entry.unreadable}
-    acquired = {entry.contrast for entry in entries if not (entry.declared.derived or entry.unreadable)}
+    entries = [replace(one, names_subject=_names(one, place)) for one in entries]
+    has_brain = not all(entry.declared.off_brain for entry in entries)
     for entry in entries:
-        if entry.unreadable:
+        if entry.declared.off_brain and has_brain:
+            nothing = replace(entry.declared, contrast=None, possible=())
+            session.unread.append((replace(entry, declared=nothing), "it is of another part of the body"))
+        elif entry.unreadable:
             session.unread.append((entry, entry.unreadable))
-        elif entry.contrast and entry.contrast in plain and not is_plain(entry):
-            session.unread.append((entry, f"its subject has a {display(entry.contrast)} with a plainer name"))
-        elif entry.contrast in acquired and entry.contrast and entry.declared.derived and not is_plain(entry):
-            session.unread.append((entry, f"derived, and its subject has an original {display(entry.contrast)}"))
         else:
             session.scans.append(entry)
+    lesser: dict[Entry, str] = {}
+    for contrast, twins in grouped(session.scans, lambda entry: entry.contrast).items():
+        if contrast and len(twins) > 1:
+            lesser |= _lesser(twins, display(contrast))
+    session.scans = [entry for entry in session.scans if entry not in lesser]
+    session.unread += lesser.items()
     return session
+
+
+def _names(entry: Entry, place: Place) -> bool:
+    return last_word(entry.stem)[0] == place.name or bool(BIDS_NAME.fullmatch(entry.stem))
+
+
+def _lesser(twins: list[Entry], contrast: str) -> dict[Entry, str]:
+    """The scans of one contrast that give way to another, each with the reason."""
+    lesser: dict[Entry, str] = {}
+
+    def drop(is_lesser: Callable[[Entry], bool], reason: str) -> None:
+        left = [entry for entry in twins if entry not in lesser]
+        if len(dropped := list(filter(is_lesser, left))) < len(left):
+            lesser.update(dict.fromkeys(dropped, reason))
+
+    drop(lambda entry: not is_plain(entry), f"its subject has a {contrast} with a plainer name")
+    drop(
+        lambda entry: entry.declared.derived and not is_plain(entry),
+        f"derived, and its subject has an original {contrast}",
+    )
+    fullest = max((entry for entry in twins if entry not in lesser), key=lambda entry: entry.room)
+    drop(lambda entry: entry.is_slab_beside([fullest]), f"a slab, and its subject has a fuller {contrast}")
+    drop(lambda entry: entry.declared.uncorrected, f"its subject has a {contrast} that is corrected for distortion")
+    return lesser
 
 
 def is_plain(entry: Entry) -> bool:
     """Whether the last word of its name, alone, describes it, as in BraTS and BIDS."""
     subject, word = last_word(entry.stem)
     words = name_words(entry.stem)
-    return not entry.slices and bool(words.contrast) and words.before == subject and not words.after and bool(word)
+    is_last = bool(words.contrast) and words.before == subject and not words.after and bool(word)
+    return is_last and entry.names_subject and not entry.slices

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ptrt.runtime.catalogue.choosing import tie
 from ptrt.runtime.catalogue.grouping import Place
 from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.catalogue.patients import patient_of
 from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.core.tasks import CONTRASTS, display
+from ptrt.runtime.core.tasks import CONTRASTS
 from ptrt.runtime.formats.names import LABELS, parse_name
 
 
@@ -42,10 +43,7 @@ def one_of_each(session: Session) -> tuple[Entry, ...]:
         if scan.contrast is None:
             raise InputError(f"{scan.path.as_posix()}: declares no contrast; end its name with one, such as _t1")
         if (first := found.setdefault(scan.contrast, scan)) != scan:
-            raise InputError(
-                f"{first.path.as_posix()}: is a {display(scan.contrast)}, and so is {scan.path.as_posix()}; "
-                "move one of them out of the folder"
-            )
+            raise InputError(tie(first, scan))
     return tuple(found[contrast] for contrast in CONTRASTS if contrast in found)
 
 

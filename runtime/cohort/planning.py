@@ -9,6 +9,7 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.choosing import Choice, Chooser
 from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.masks import Masks
+from ptrt.runtime.catalogue.rivals import Rivals
 from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
 from ptrt.runtime.catalogue.subjects import one_of_each
 from ptrt.runtime.cohort import nnunet
@@ -80,19 +81,19 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
     targets, tasks = _wanted(request, bundle)
     catalogue = read_catalogue(request.root, [request.out])
     refuse_if_empty(catalogue)
-    masks = Masks(catalogue, request.masks)
+    masks, rivals = Masks(catalogue, request.masks), Rivals(catalogue.sessions)
     plan = Plan(catalogue.is_bids, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
     if request.for_nnunet:
         plan.channels = nnunet.channels_of(catalogue.sessions, request.fill)
         for session, name in zip(catalogue.sessions, nnunet.case_names(catalogue.sessions), strict=True):
-            case = _whole_set(session, name, plan.channels, targets, tasks)
+            case = _whole_set(session, name, plan.channels, targets, tasks, rivals)
             plan.cases.append(_completed(case, request, session, Grids(request.root), masks))
     for session in () if request.for_nnunet else catalogue.sessions:
         grids = Grids(request.root)
         chooser = Chooser(grids, session, tasks)
-        for choice, own in _choose(request, session, chooser, targets, plan).items():
+        for choice, own in _choose(request, session, chooser, rivals, targets, plan).items():
             names = {target: result_names(session, choice.scan, target, is_bids=plan.is_bids) for target in own}
-            case = Case(*choice, tuple(own), names, plan.is_bids)
+            case = Case(*choice, tuple(own), names, plan.is_bids, problem=chooser.unsettled(choice))
             plan.cases.append(_completed(case, request, session, grids, masks))
     if plan.unserved and not plan.cases and not request.is_filling:
         subject, target, reason = plan.unserved[0]
@@ -128,7 +129,7 @@ def refuse_if_empty(catalogue: Catalogue) -> None:
 
 
 def _choose(
-    request: Request, session: Session, chooser: Chooser, targets: tuple[str, ...], plan: Plan
+    request: Request, session: Session, chooser: Chooser, rivals: Rivals, targets: tuple[str, ...], plan: Plan
 ) -> dict[Choice, list[str]]:
     """The targets to make from each set of the session's scans. What it will still lack is added to the plan."""
     unnamed = [scan for scan in session.scans if scan.contrast is None]
@@ -142,6 +143,10 @@ def _choose(
             continue
         if request.is_filling and target in unread:
             plan.unserved.append(Gap(str(session), target, unread[target]))
+            continue
+        # With --from, the caller has said what every unnamed scan is.
+        if request.is_filling and not (unnamed and request.source) and (doubt := rivals.of(session, target)):
+            plan.unserved.append(Gap(str(session), target, doubt))
             continue
         choices = [Choice(scan) for scan in unnamed] or chooser.choices(target)
         for choice in choices:
@@ -159,7 +164,7 @@ def _why_unserved(request: Request, session: Session, target: str) -> str:
 
 
 def _whole_set(
-    session: Session, name: str, channels: tuple[str, ...], wanted: tuple[str, ...], tasks: set[Task]
+    session: Session, name: str, channels: tuple[str, ...], wanted: tuple[str, ...], tasks: set[Task], rivals: Rivals
 ) -> Case:
     """A subject gets every channel or none."""
     names = nnunet.channel_names(name, channels)
@@ -172,6 +177,8 @@ def _whole_set(
     left_out = tuple((scan.path.as_posix(), reason) for scan, reason in session.unread)
     case = replace(case, scan=first, others=tuple(others), left_out=left_out)
     for target in (channel for channel in channels if channel not in has):
+        if doubt := rivals.of(session, target):
+            return replace(case, problem=f"its subject seems to have no {display(target)}, but {doubt}")
         if target not in wanted:
             remedy = f"pass --fill {','.join(channels)} to make it"
             remedy += ", or --fill t1,t2,flair to go without that channel" * (target == ENHANCED)

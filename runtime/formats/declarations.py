@@ -1,14 +1,21 @@
 """What a scan declares itself to be, from its name, its folder, its sidecars and its DICOM tags."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ptrt.runtime.core.tasks import CONTRASTS
 from ptrt.runtime.formats import names, tags
 from ptrt.runtime.formats.sidecars import Sidecars
-from ptrt.runtime.formats.words import STIR, Words, read_words
+from ptrt.runtime.formats.words import STEADY_STATE, STIR, Words, read_words
 
 _SILENT = Words("")
+_BRAIN = r"(?i)(?<![a-z])(?:brain|head)(?![a-z])"
+_OTHER_PART = (
+    r"(?i)(?<![a-z])(?:(?:[ctls]{1,2}|whole)?spine|spinal|cervical|thoracic|lumbar|[hbl]ws|rachis|neck|chest|breast"
+    r"|heart|abdomen|liver|pelvis|prostate|knee|shoulder)(?![a-z])"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,14 @@ class Declaration:
     series_number: str | None = None
     is_channel: bool = False
     """An nnU-Net dataset lists it as a channel of its case."""
+    agent: bool | None = None
+    """What is said of an agent in words that cannot mean a visit."""
+    possible: tuple[str, ...] = CONTRASTS
+    """The contrasts that its timing does not rule out."""
+    off_brain: bool = False
+    """It names another part of the body. Some sites do so for a whole exam, brain and all."""
+    uncorrected: bool = False
+    """Siemens saves a copy without distortion correction, and marks it `ND`."""
 
 
 def folder_words(name: str) -> Words:
@@ -43,7 +58,8 @@ def declared(path: Path | None, dicom: tags.Tags | None = None, sidecars: Sideca
     if path is not None:
         path = Path(os.path.abspath(path))  # noqa: PTH100 (a link's own name counts, not its target's)
         stem = names.scan_stem(path)
-        name, folder = names.name_words(stem), folder_words(path.parent.name)
+        own, above = (_without_format(text, "NumberOfFrames" in fields) for text in (stem, path.parent.name))
+        name, folder = names.name_words(own), folder_words(above)
         if dicom is None:
             sidecars = sidecars or Sidecars()
             fields = sidecars.tags(path)
@@ -60,7 +76,9 @@ def declared(path: Path | None, dicom: tags.Tags | None = None, sidecars: Sideca
     elif description.other:
         other = f"{description.other}, by its series description"
     statements = (name.enhanced, description.enhanced, tags.agent_was_given(fields), folder.enhanced)
-    enhanced = next((said for said in statements if said is not None), False)
+    agent = next((said for said in statements if said is not None), None)
+    enhanced = name.opens_with_post if agent is None else agent
+    title, body_part = tags.labels(fields)
     return Declaration(
         contrast=None if other or words.labels else names.with_agent(contrast, enhanced),
         enhanced=enhanced,
@@ -70,12 +88,33 @@ def declared(path: Path | None, dicom: tags.Tags | None = None, sidecars: Sideca
         derived=tags.says_derived(fields),
         series_number=str(fields["SeriesNumber"]) if "SeriesNumber" in fields else None,
         is_channel=channel is not None,
+        agent=agent,
+        possible=tags.possible_contrasts(fields),
+        off_brain=_is_off_brain(stem, title, body_part),
+        uncorrected=any("ND" in re.split(r"[-_ ]", text)[1:] for text in (stem, title)),
     )
+
+
+def _without_format(name: str, is_multi_frame: bool) -> str:
+    """DICOM's multi-frame files are called enhanced too, with or without an agent."""
+    if name.lower() in ("enhanced", "enh"):
+        return ""
+    return re.sub(r"(?i)(?<![a-z])enh(?:anced)?(?![a-z])", "", name) if is_multi_frame else name
+
+
+def _is_off_brain(*texts: str) -> bool:
+    """By the first of them that names a part of the body."""
+    for text in texts:
+        if (is_brain := re.search(_BRAIN, text)) or re.search(_OTHER_PART, text):
+            return not is_brain
+    return False
 
 
 def _with_timing(named: str | None, fields: tags.Tags) -> tuple[str | None, str | None]:
     """Protocols call a FLAIR, a T2* and a dual echo's first image "T2", and an inversion-recovery T1 "FLAIR"."""
     contrast, other = tags.by_timing(fields)
+    if named == "t2" and tags.is_steady_state(fields):
+        other = STEADY_STATE
     if other and (named in (None, "t2") or (named, other) == ("flair", STIR)):
         return None, f"{other}, by its TR, TE and TI"
     if named is None or (named, contrast) in (("t2", "flair"), ("flair", "t1")):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -53,3 +54,16 @@ def read_source(given: ScanLike, mask: ScanLike | None = None, *, slices: Sequen
     return Source(
         scan, mask_scan, said.contrast, series, files, said.enhanced, said.synthetic or is_synthetic(scan.image)
     )
+
+
+def check_one_patient(sources: Sequence[Source]) -> None:
+    """Refuse DICOM series of two patients. Two studies of one patient may be given on purpose."""
+    for first, second in combinations((source for source in sources if source.series), 2):
+        from ptrt.runtime.formats.dicom.files import Patient, are_several, parsing
+
+        with parsing(second.files[0]):
+            if are_several(Patient.of(source.series.header) for source in (first, second)):
+                raise InputError(
+                    f"{second.scan.name}: has another patient ID, name or birth date than {first.scan.name}; "
+                    "give one patient's scans, or convert them to NIfTI if the tags are wrong"
+                )

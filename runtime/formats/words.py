@@ -1,7 +1,7 @@
 """What the words of a file name, folder name or series description say about a scan."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,6 +20,7 @@ PHASE, MAP, PERFUSION, DIFFUSION = "a phase image", "a parameter map", "a perfus
 COMPLEX, T2_STAR, LOCALISER = "a real or imaginary image", "a T2*-weighted scan", "a localiser"
 PROTON_DENSITY, STIR, PROJECTION = "a proton-density scan", "a STIR scan", "a projection"
 FUNCTIONAL, FIELD_MAP, SUBTRACTION = "a functional scan", "a field map", "a subtraction"
+DOUBLE_INVERSION, STEADY_STATE = "a double inversion recovery scan", "a steady-state gradient-echo scan"
 
 _T1_SEQUENCES = _set("mprage memprage bravo spgr fspgr irspgr irfspgr")
 _CONTRASTS = {
@@ -36,14 +37,16 @@ _OTHERS = {
     **_each("bold fmri", FUNCTIONAL),
     **_each("localizer localiser scout aahscout survey", LOCALISER),
     **_each("tof mra angio", "an angiogram"),
-    **_each("subtraction", SUBTRACTION),
+    **_each("subtraction subtracted subtr subtraktion soustraction", SUBTRACTION),
+    **_each("ciss ci3d fiesta bffe btfe bssfp trufi truefisp", STEADY_STATE),
+    **_each("t1wdividedbyt2w", MAP),
     **_each("stir", STIR),
 }
 # Also common in subjects' names, so they count only after the contrast, or as the last word.
 _LATE_OTHERS = {
     **_each("phase ph pha", PHASE),
     **_each("imaginary imag", COMPLEX),
-    **_each("map maps mapping rho", MAP),
+    **_each("map maps mapping rho ratio relaxometry pve biasfield", MAP),
     **_each("star starw", T2_STAR),
     **_each("mip mnip", PROJECTION),
 }
@@ -57,6 +60,14 @@ _AGENTS = _set(
     "contrast contraste contrasto contrasted kontrast kontrastmittel km mdc cm enh enhanced inj injection injecte "
     "injecté контраст контрастом контраста 增强 造影 조영"
 )
+# Languages inflect the word, and the drugs' names come with and without their salts.
+_AGENT_STEMS = tuple(
+    _set(
+        "kontrast kontraszt contrast контраст gadobut gadoter gadopent gadoben gadodiam gadoxet gadopicl gadovers "
+        "gadolin elucirem vueway primovist eovist optimark"
+    )
+)
+_LACKING = ("siz", "sız", "los", "less", "free", "frei")
 _INITIALS = _set("km mdc cm")
 _WITHOUT = _set("pre pré no non not wo o without before ohne vor sans avant sin senza sem zonder utan bez без 非")
 _WITH = _set("post w with mit nach avec apres après con com met")
@@ -118,6 +129,8 @@ class Words:
     labels: bool = False
     from_scanner: bool = False
     """It has a word of a scanner's protocol, such as `sag` or `tse`."""
+    opens_with_post: bool = False
+    """As `post_t1` and `A_POST_AX_T1` do. That tells of an agent, unless other scans show it to be a visit."""
 
 
 def read_words(text: str, *, has_subject: bool = True) -> Words:
@@ -126,7 +139,7 @@ def read_words(text: str, *, has_subject: bool = True) -> Words:
     words = [word.text for word in found]
     anchor = _anchor(words)
     if anchor is None and has_subject:
-        return Words(text)
+        return Words(text, other=next(_abbreviated(words, None, has_subject), None))
     start = _start(words, anchor) if has_subject and anchor is not None else 0
     while start and found[start - 1].start == found[start].start:
         start -= 1
@@ -137,6 +150,8 @@ def read_words(text: str, *, has_subject: bool = True) -> Words:
         others.append(T2_STAR)
     if not contrast and words:
         others.append(_LAST_OTHERS.get(words[-1]))
+    others += _abbreviated(words, contrast, has_subject)
+    lead = words[:start]
     return Words(
         before=text[: found[start].start].rstrip(_SEPARATORS) if found else text,
         after=tuple(text[word.start : word.end] for word in found[(anchor or 0) + 1 :] if word.text not in _KNOWN),
@@ -145,14 +160,31 @@ def read_words(text: str, *, has_subject: bool = True) -> Words:
         other=next(filter(None, others), None),
         labels=bool(_LABELS.intersection(described)),
         from_scanner=bool(_SCANNER.intersection(described)),
+        opens_with_post=lead[-1:] == ["post"] and (all(map(str.isdigit, lead[:-1])) or words[start] in _SCANNER),
     )
+
+
+def _abbreviated(words: Sequence[str], contrast: str | None, has_subject: bool) -> Iterator[str]:
+    """In a name, `sub` is more often a subject and `dir` a folder, so there they need a protocol's word beside them."""
+    for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
+        is_protocol = not has_subject or after in _SCANNER - _T1_SEQUENCES
+        is_protocol |= not after and (before in _SCANNER or bool(contrast))
+        if word == "sub" and is_protocol and (not after or after in _KNOWN):
+            yield SUBTRACTION
+        if word == "dir" and (is_protocol or before in _SCANNER) and after not in ("ap", "pa", "lr", "rl"):
+            yield DOUBLE_INVERSION
 
 
 def _words(text: str, freely: bool) -> list[_Word]:
     words = []
     for token in _TOKEN.finditer(text):
         word = re.sub(r"[-_ ]", "", normalize("NFKC", token[0]).casefold())
-        minus = word in ("c", "gd") and re.match(r"-(?![^\W_])", text[token.end() :])  # "C-", as against "C+"
+        minus = (
+            word in ("c", "gd")
+            and (  # "C-" and " -C", as against "C+"
+                re.match(r"-(?![^\W_])", text[token.end() :]) or text[: token.start()].endswith((" -", "_-", "(-"))
+            )
+        )
         words += [_Word(part, *token.span()) for part in (["no", word] if minus else _split(word, freely))]
     return words
 
@@ -167,7 +199,11 @@ def _split(word: str, freely: bool) -> list[str]:
         leads = {"c": ["ce"], "s": [], "e": [], None: []}.get(lead, [lead])
         return [*leads, middle, *re.findall(_GLUE, rest)]
     parts = re.findall(_GLUE, word) if freely else []
-    return parts if "".join(parts) == word else [word]
+    if "".join(parts) == word:
+        return parts
+    if word.isalpha() and word.startswith(_AGENT_STEMS) and word.removeprefix("contrast") not in _NO_AGENT_BEFORE:
+        return ["no", "gd"] if word.endswith(_LACKING) else ["gd"]
+    return [word]
 
 
 def _without_reference(found: list[_Word]) -> list[_Word]:
@@ -219,6 +255,7 @@ def _start(words: Sequence[str], anchor: int) -> int:
             or (word in _WITHOUT | _WITH and (following in _AGENTS or (at and words[at - 1] in _SCANNER)))
             or (word == "c" and "+" in (following, *words[at - 1 : at]))
             or word == "+"
+            or (word == "pd" and family == {"t2"} and not _SCANNER.isdisjoint(words))  # a dual echo
         ):
             break
         start = at
@@ -240,7 +277,8 @@ def _agent(words: Sequence[str]) -> bool | None:
     for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
         is_c = word == "c" and (_CONTRASTS.get(before) == "t1" or before in _WITHOUT | _WITH or "+" in (before, after))
         if (word in _AGENTS and not (word == "contrast" and after in _NO_AGENT_BEFORE - _EVENTS)) or is_c:
-            said = before not in _WITHOUT and after not in ("no", "none", "false", "free", "pre")
+            is_without = before in _WITHOUT or (before, word) == ("s", "contraste")
+            said = not is_without and after not in ("no", "none", "false", "free", "pre")
         elif (word == "post" and after not in _NO_AGENT_BEFORE) or (word == "+" and not after):
             said = said is not False
         native |= word in _NATIVE and after not in _EVENTS

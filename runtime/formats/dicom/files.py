@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,24 @@ class Instance(NamedTuple):
     path: Path
     dataset: Any
     """A pydicom dataset whose pixels are still on disk."""
+
+
+class Patient(NamedTuple):
+    """Never log it. Whatever an anonymiser has blanked is empty."""
+
+    identifier: str
+    name: str
+    birth_date: str
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Patient":
+        identifier, name, born = (str(dataset.get(f"Patient{key}") or "") for key in ("ID", "Name", "BirthDate"))
+        return cls(identifier.strip(), " ".join(re.findall(r"[^\W_]+", name.casefold())), born.strip())
+
+
+def are_several(patients: Iterable[Patient]) -> bool:
+    """Whether any two contradict each other. A blank contradicts nothing."""
+    return any(len(set(values) - {""}) > 1 for values in zip(*patients, strict=True))
 
 
 def import_pydicom() -> Any:
@@ -108,12 +126,12 @@ def is_image(path: Path, dataset: Any) -> bool:
 
 def lost_slices(images: Sequence[Path], others: Sequence[Path]) -> list[Path]:
     """A first or last slice that was copied as an empty file would leave no gap to notice."""
+    patterns = set(map(name_pattern, images))
+    return [file for file in others if file.suffix.lower() in DICOM_SUFFIXES or name_pattern(file) in patterns]
 
-    def pattern(path: Path) -> str:
-        return re.sub(r"\d+", "0", path.name)
 
-    patterns = set(map(pattern, images))
-    return [file for file in others if file.suffix.lower() in DICOM_SUFFIXES or pattern(file) in patterns]
+def name_pattern(path: Path) -> str:
+    return re.sub(r"\d+", "0", path.name)
 
 
 def _check_one_series(path: Path, images: list[Instance]) -> None:

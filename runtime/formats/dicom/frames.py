@@ -9,7 +9,7 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.dicom.files import Instance, damaged, parsing
-from ptrt.runtime.formats.tags import AGENT_AMOUNTS, AGENT_GIVEN, AGENT_NAMES, KEYWORDS, Tags, agent_was_given
+from ptrt.runtime.formats.tags import AGENT_AMOUNTS, AGENT_GIVEN, AGENT_NAMES, KEYWORDS, Tags, agent_was_given, t2_echo
 
 # Where an enhanced file keeps what a classic one has at its top level.
 _ENHANCED_TIMES = {
@@ -137,10 +137,19 @@ def _read_frame(instance: Instance, index: int | None, groups: list[Any]) -> Fra
 
 
 def read_tags(instance: Instance) -> Tags:
-    """What the file says of its acquisition, whether at its top level or in its first frame's groups."""
+    """What the file says of its acquisition, whether at its top level or in its first frame's groups.
+
+    A multi-frame file with a proton-density and a T2 echo is described by the T2.
+    """
     path, dataset = instance
     with parsing(path):
-        groups = [*(dataset.get("PerFrameFunctionalGroupsSequence") or [])[:1]]
+        frames = dataset.get("PerFrameFunctionalGroupsSequence") or []
+        echoes = {
+            float(echo.get("EffectiveEchoTime") or 0): frame
+            for frame in (*frames[:2], *frames[-1:])  # echoes alternate, or follow one another
+            for echo in frame.get("MREchoSequence") or []
+        }
+        groups = [echoes[long]] if (long := t2_echo(echoes)) else [*frames[:1]]
         groups += dataset.get("SharedFunctionalGroupsSequence") or []
 
         def items(sequence: str) -> list[Any]:

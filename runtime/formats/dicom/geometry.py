@@ -8,6 +8,7 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.dicom.frames import Frame
+from ptrt.runtime.formats.tags import SAME_ECHO
 
 # Wide enough for headers rounded to a few decimals, and far below anything one could see.
 _SAME_PLACE_MM = 0.01
@@ -16,7 +17,6 @@ _OFF_GRID_STEPS = 0.05
 _SAME_DIRECTION = 1e-3
 _SAME_SPACING_MM = 1e-3
 _ORTHONORMAL = 0.01
-_SAME_ECHO = 0.1  # some scanners report an echo time that drifts a little from slice to slice
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -63,7 +63,7 @@ def _check_alike(
 
 def _check_one_echo(path: Path, frames: list[Frame]) -> None:
     times = [frame.echo_time for frame in frames if frame.echo_time]
-    if times and max(times) - min(times) > _SAME_ECHO * max(times):
+    if times and max(times) - min(times) > SAME_ECHO * max(times):
         raise InputError(
             f"{path}: holds several echoes ({min(times):g} to {max(times):g} ms), not one scan; "
             "keep one echo, or split them with dcm2niix"

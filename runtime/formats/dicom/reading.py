@@ -14,7 +14,7 @@ from ptrt.runtime.formats.dicom.files import Instance, find_series, import_pydic
 from ptrt.runtime.formats.dicom.frames import Frame, check_kind, count_frames, read_frames, read_tags
 from ptrt.runtime.formats.dicom.geometry import stack_frames
 from ptrt.runtime.formats.nifti_reading import oriented_image
-from ptrt.runtime.formats.tags import Tags, says_synthetic
+from ptrt.runtime.formats.tags import Tags, says_synthetic, t2_echo
 from ptrt.runtime.formats.volumes import MAX_SIDE, MAX_VOXELS, SYNTHETIC_MARK
 
 
@@ -23,7 +23,7 @@ class Series:
     image: nib.Nifti1Image = field(repr=False)
     """Float32 along columns, rows and slices, with the rescale applied."""
     files: tuple[Path, ...]
-    """The files read, in the order of their slices."""
+    """The files read, in the order of their slices, and then those of a proton-density echo."""
     contrast_enhanced: bool
     """Whether the contrast/bolus tags say that an agent was given."""
     frames: tuple[Frame, ...] = field(repr=False)
@@ -45,14 +45,16 @@ def read_series(path: Path, files: Sequence[Path] = ()) -> Series:
     for instance in instances:
         with parsing(instance.path):
             for frame, pixels in zip(frames_of[instance.path], _decode(instance), strict=True):
-                slices[place[frame]] = pixels * frame.slope + frame.intercept
+                if frame in place:
+                    slices[place[frame]] = pixels * frame.slope + frame.intercept
         del instance.dataset.PixelData
 
-    image, tags = oriented_image(slices.T, affine), read_tags(instances[0])
+    first = next(instance for instance in instances if any(frame in place for frame in frames_of[instance.path]))
+    image, tags = oriented_image(slices.T, affine), read_tags(first)
     if says_synthetic(tags):
         image.header["descrip"] = SYNTHETIC_MARK
-    read, enhanced = tuple(dict.fromkeys(frame.path for frame in frames)), any(f.contrast_enhanced for f in frames)
-    return Series(image, read, enhanced, tuple(frames), instances[0].dataset, tags)
+    read = tuple(dict.fromkeys([*(frame.path for frame in frames), *frames_of]))
+    return Series(image, read, any(frame.contrast_enhanced for frame in frames), tuple(frames), first.dataset, tags)
 
 
 def open_series(path: Path, files: Sequence[Path] = ()) -> nib.Nifti1Image:
@@ -66,7 +68,10 @@ def _stacked(path: Path, instances: list[Instance]) -> tuple[dict[Path, list[Fra
         check_kind(instance)
     _check_size(path, instances)
     frames_of = {instance.path: read_frames(instance) for instance in instances}
-    return frames_of, *stack_frames(path, [frame for own in frames_of.values() for frame in own])
+    frames = [frame for own in frames_of.values() for frame in own]
+    if long := t2_echo(frame.echo_time or 0 for frame in frames):
+        frames = [frame for frame in frames if (frame.echo_time or 0) >= long]
+    return frames_of, *stack_frames(path, frames)
 
 
 def _check_size(path: Path, instances: list[Instance]) -> None:

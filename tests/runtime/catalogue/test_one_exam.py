@@ -3,11 +3,12 @@
 import json
 import shutil
 import subprocess
+from contextlib import nullcontext
 
 import nibabel as nib
 import numpy as np
 import pytest
-from layouts import TINY, lay_out
+from layouts import TINY, WHOLE, lay_out
 from phantoms import coarse
 
 from ptrt.runtime import InputError, OutputError
@@ -82,8 +83,60 @@ def test_the_command_makes_what_is_lacking_and_spares_the_exam(tmp_path, capsys)
 
 
 def test_a_folder_of_one_series_is_no_exam(tmp_path):
-    lay_out(write_exam(tmp_path, {"a": T1}, flat=True), "t2 mask")
+    lay_out(write_exam(tmp_path, {"a": T1}, flat=True), "t1 converted mask")
     assert open_exam(tmp_path, Bundle().network, None) is None
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_files_beside_a_series_are_of_its_exam(tmp_path, flat):
+    lay_out(write_exam(tmp_path, {"a": T1}, flat), "t2")
+    assert choose(tmp_path)[:2] == (["t2.nii.gz", "a" + "IM0001.dcm" * flat], "flair")
+
+
+@pytest.mark.parametrize(
+    ("tags", "image", "reason"),
+    [
+        ({"BodyPartExamined": "CSPINE", "SeriesDescription": "t2_tse"}, WHOLE, "another part of the body"),
+        ({"SeriesDescription": "t2_tse_sag_cspine"}, WHOLE, "another part of the body"),
+        ({"SeriesDescription": "t2_tse_ND"}, WHOLE, "corrected for distortion"),
+        ({}, WHOLE.slicer[:, :, :2], "a slab"),
+    ],
+)
+def test_a_lesser_twin_gives_way(tmp_path, tags, image, reason):
+    write_exam(tmp_path, {"a": (image, {**T2_TAGS, **tags}), "b": (WHOLE, T2_TAGS)})
+    sources, _, notes = choose(tmp_path)
+    assert sources == ["b"] and reason in notes[1]
+
+
+def test_a_body_part_that_the_whole_exam_bears_says_nothing(tmp_path):
+    assert choose(write_exam(tmp_path, {"a": T1, "b": T2}, BodyPartExamined="NECK", SeriesDescription="tra"))[0] == [
+        "b",
+        "a",
+    ]
+
+
+def test_a_slab_does_not_give_the_grid(tmp_path):
+    write_exam(tmp_path, {"a": (WHOLE, T1_TAGS), "b": (WHOLE.slicer[:, :, :3], T2_TAGS)})
+    assert choose(tmp_path)[0] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "is_refused"),
+    [
+        (lambda series, at: f"{'abc'[series]}{at}", (2, 3), False),
+        (lambda series, at: f"IM{4 * series + at}", (2, 1), False),
+        (lambda series, at: f"IM{series + 3 * at}", (2, 1), False),
+        (lambda series, at: f"IM{4 * series + at}", (1, 3), True),
+        (lambda series, at: f"IM{series + 3 * at}", (0, 3), True),
+    ],
+)
+def test_a_damaged_slice_costs_only_the_series_that_it_may_be_of(tmp_path, name, cut, is_refused):
+    for series, tags in enumerate([T1_TAGS, T2_TAGS, {"SeriesDescription": "DWI"}]):
+        for at, one in enumerate(classic_slices(WHOLE, StudyInstanceUID="1.2", **tags)):
+            save_slices([one], tmp_path, name(series, at))
+    (tmp_path / name(*cut)).write_bytes((tmp_path / name(*cut)).read_bytes()[:300])
+    with pytest.raises(InputError, match="truncated") if is_refused else nullcontext():
+        assert len(choose(tmp_path)[0]) == 2
 
 
 def test_a_folder_with_nothing_to_read_is_refused_with_the_cause(tmp_path, synthesizer):
@@ -122,9 +175,21 @@ def test_patients_and_studies_are_never_mixed(tmp_path, other, second):
         choose(tmp_path)
 
 
-def test_files_of_two_subjects_are_never_mixed(tmp_path):
-    with pytest.raises(InputError, match="not of one patient"):
+@pytest.mark.parametrize("other", [{"PatientName": "Two^B"}, {"PatientBirthDate": "19800101"}])
+def test_patients_without_an_id_are_told_apart(tmp_path, other):
+    write_exam(tmp_path / "two", {"a": T1, "b": (TINY, {**T2_TAGS, **other})}, PatientID="")
+    with pytest.raises(InputError, match="not of one patient and study"):
+        choose(tmp_path / "two")
+    write_exam(tmp_path / "one", {"a": T1, "b": (TINY, {**T2_TAGS, **dict.fromkeys(other, "")})}, PatientID="")
+    assert choose(tmp_path / "one")[0] == ["b", "a"]
+
+
+def test_files_of_two_subjects_are_mixed_only_if_picked(tmp_path):
+    with pytest.raises(InputError, match=r"not of one patient.*pick each scan with --with"):
         choose(lay_out(tmp_path, "A_t1 B_t2"))
+    picks = [(None, tmp_path / name) for name in ("A_t1.nii.gz", "B_t2.nii.gz")]
+    assert choose(tmp_path, others=picks)[:2] == (["B_t2.nii.gz", "A_t1.nii.gz"], "flair")
+    assert choose(tmp_path, others=picks[:1])[:2] == (["A_t1.nii.gz"], "flair")
 
 
 def test_studies_sorted_by_contrast_stay_apart(tmp_path):

@@ -134,7 +134,8 @@ def test_nnunet_gets_every_channel_on_one_grid_and_resumes(tmp_path):
         ("a_t1ce b_t2", "t1,t2,flair", 3, {}),
         ("a_t1ce b_t2", None, 4, {"b": "has no T1c, which is a channel"}),
         ("a_t1 a_t2 b_t2", "flair", 3, {"b": "has no T1, which is a channel"}),
-        ("a_t1 a_t2.mnc b_t1.nii b_t1.nii.gz c", None, 3, {"a": "MINC", "b": "move one", "c": "declares no"}),
+        ("a_t1 a_series7 b_t1", None, 3, {"a": "may be one"}),
+        ("a_t1 a_t2.mnc b_t1.nii b_t1.nii.gz c", None, 3, {"a": "MINC", "b": "ptrt-ignore.txt", "c": "declares no"}),
     ],
 )
 def test_no_channel_is_silently_missing(tmp_path, names, fill, count, problems):

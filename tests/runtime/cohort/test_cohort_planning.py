@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from layouts import TINY, lay_out
+from layouts import TINY, WHOLE, lay_out
 
 from ptrt.runtime import BundleError, InputError, OutputError
 from ptrt.runtime.bundle.manifest import Bundle
@@ -118,6 +118,71 @@ def test_a_contrast_that_lies_there_unread_is_not_made(plan):
     assert gaps(found) == [("a", "t2"), ("c", "t1"), ("c", "t2"), ("c", "flair")]
     assert "a_t2.mnc is one, but is not used: ptrt does not read MINC" in found.unserved[0].reason
     assert [name for name, _ in found.cases[0].left_out] == ["a_t2.mnc"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "A/A_t1 A/A_series7",
+        "A/foo_t1 A/bar_t2",
+        "A/x1_t1_se A/x2_t1_se A/x3_t2_tse",
+        "A_5_t1_se A_7_t2_tse B_t1 B_t2",
+        "A_t1 A_hires_t2 B_t1 B_t2",
+        "x/A_t1 y/A_t2",
+        "A/s1/t1 A/s2/t2",
+        "A/scan1 A/scan2",
+        "P_pre_T1 P_pre_T2 P_post_T1",
+    ],
+)
+def test_a_contrast_that_may_lie_there_is_not_made(plan, names):
+    found = plan(names, fill="t2")
+    assert not found.cases and found.unserved
+    assert all("may be one" in gap.reason and "; " in gap.reason for gap in found.unserved)
+    assert plan(names, target="t2").cases
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a_t1 b_t2",
+        "A/t1 B/t2",
+        "site/A/A_t1 site/B/B_t2",
+        "site/a_t1 site/b_t1 site/b_t2",
+        "A/A_visit1_t1 A/A_visit2_t2",
+        "A/visit1/A_t1 A/visit2/A_t2",
+        "x/sub-1_T1w x/sub-2_T2w",
+        "A/A_t1 A/A_lesion",
+        " ".join(f"c/c_{at}_{('t1_se', 't2_tse')[at % 2]}" for at in range(8)),
+    ],
+)
+def test_subjects_that_are_plainly_apart_are_filled_in(plan, names):
+    found = plan(names)
+    assert found.cases and not found.unserved
+
+
+def test_a_silent_series_holds_back_only_what_its_timing_allows(plan, tmp_path):
+    pytest.importorskip("pydicom")
+    from dicom_series import T2_TAGS, write_exam
+
+    write_exam(tmp_path / "in/A", {"a": (TINY, T2_TAGS), "b": (TINY, {"ScanningSequence": "RM"})})
+    found = plan("")
+    assert (made(found), gaps(found)) == ({"A/flair": "a"}, [("A", "t1")])
+
+
+@pytest.mark.parametrize(("folder", "line"), [("in", "A/t1_se_10.nii.gz"), ("out", "*/*_10.*")])
+def test_a_tie_fails_until_one_scan_is_listed(plan, tmp_path, folder, line):
+    [case] = plan("A/t1_se_10 A/t1_se_2 A/t2_tse_3").cases
+    assert "is a T1, and so is A/t1_se_2.nii.gz; list the one to leave out in ptrt-ignore.txt" in case.problem
+    (tmp_path / folder).mkdir(exist_ok=True)
+    (tmp_path / folder / "ptrt-ignore.txt").write_text(f"{line}\n")
+    found = plan("")
+    assert (made(found), found.cases[0].problem) == ({"A/flair": "t2_tse_3 t1_se_2"}, None)
+    assert not plan("", layout="nnunet").cases[0].problem
+
+
+def test_a_slab_does_not_give_the_grid(plan, tmp_path):
+    lay_out(lay_out(tmp_path / "in", "a_t1 b_t1 b_t2", WHOLE), "a_t2", WHOLE.slicer[:, :, :2])
+    assert made(plan("")) == {"a_flair": "a_t1 a_t2", "b_flair": "b_t2 b_t1"}
 
 
 @pytest.mark.parametrize(

@@ -22,24 +22,29 @@ NAMES = {
         t1_post_op T1_postop sub-c_ses-post_T1w sub-gad_T1w sub-01_ce-none_T1w c_t1 A_post_t1
         sub-01_acq-pregad_T1w sub-01_acq-space_T1w sub-01_acq-face_T1w 5_t1_mprage_sag_p2_iso sT1W_3D_TFE MPRAGE 3DT1
         Ax_T1_FLAIR t1_bet_raw ADC_01_t1 PD_t1 phase_t1 KM_t1 P1_T2_t1 t1_from_t2 sub-01_part-mag_T1w T1平扫
-        pre_contrast_T1 Ｔ１""",
+        pre_contrast_T1 Ｔ１ T1_-C T1_kontrastsiz T1_s_contraste enhanced/t1 t1_sub_01 sub_mprage A_t1_dir-AP
+        Gadot_t1""",
     "t1c": "A_t1ce_to_t1 "
     """A_t1ce A-t1c T1Gd T1w+C A_T1_MPRAGE_+C T1_C+ T1+ t1_mprage_post T1postcontrast cT1 ce_t1 gd_t1 T1_KM
         t1_mit_KM T1_avec_gado T1_con_contraste T1_mdc T1增强 T1_контраст sub-01_acq-gad_run-1_T1w sub-01_ce-dotarem_T1w
         sub-01_acq-post_T1w sub-01_acq-mpragePostGad_T1w sub-01_acq-3dgad_T1w post_contrast_T1 AX_POST_T1 Ax_+C_T1
-        t1c_bet_normalized t1_gd_native t1ce/A T1_post/A_t1 t1_w_contrast""",
+        t1c_bet_normalized t1_gd_native t1ce/A T1_post/A_t1 t1_w_contrast POST_AX_T1 post_t1 5_post_t1
+        A_POST_AX_T1 T1_Gadobutrol T1_gadoterate T1_z_kontrastem T1_kontrastli contrast_enhanced/t1""",
     "t2": "A_t2 A-t2w sub-t1_T2w t2_tse_tra eT2W_TSE t2_reg_to_t1 t2_to_t1 B_t2_t1space "
     "t2_in_t1_space sub-01_ce-gad_T2w t2/A T1/t2",
     "flair": "flair_space-T1w B_flair_t1space "
     "A_FLAIR A-t2f A_T2_FLAIR T2FLAIR FLAIR_T2 t2_tirm_tra_dark-fluid P1_fla_bet FLAIR3D 7_Ax_T2_FLAIR/x",
-    None: "patient1 set1 test2 study_t1/A A_seg A_t1_brain_mask PD_01 T1001",
+    None: "patient1 set1 test2 study_t1/A A_seg A_t1_brain_mask PD_01 T1001 dir dicom_dir sub",
 }
 OTHERS = {
     "phase": "sub-01_part-phase_T1w t1_mprage_ph A_T1_phase",
-    "map": "sub-01_T1map T1_map A_T2map T1rho gre_field_mapping",
+    "map": "sub-01_T1map T1_map A_T2map T1rho gre_field_mapping T1w_T2w_ratio",
     "T2*": "sub-01_T2starw T2* t2_fl2d_tra_hemo Ax_T2_GRE A_swi",
     "diffusion": "ISLES-0001_adc A_dwi_b1000 dwi/A",
     "perfusion": "A_pcasl T1_DCE",
+    "subtraction": "SUB_AX_T1 A_t1_sub",
+    "double inversion": "A_t2_space_dir 3D_DIR",
+    "steady-state": "A_t2_ci3d Ax_FIESTA",
     "proton": "sub-01_PDw",
 }
 
@@ -107,6 +112,12 @@ def timed(sequence, *times):
         ("x", {"SeriesDescription": "Ax T2 FLAIR", "ProtocolName": "Brain"}, "flair"),
         ("x", {"SeriesDescription": "Ax T1", "ProtocolName": "Brain with contrast and perfusion"}, "t1"),
         ("x", {"SeriesDescription": "series 5", "ProtocolName": "t1_mprage_km"}, "t1c"),
+        ("x", {"SeriesDescription": "AX T1 -C", "ContrastBolusAgent": "Dotarem"}, "t1"),
+        ("x", {"SeriesDescription": "SUB AX T1"}, "a subtraction, by its series description"),
+        ("x", timed("IR", 5.5, 0.25, 2.55), "a double inversion recovery scan, by its TR, TE and TI"),
+        ("x", timed("IR", 4.8, 0.3, 1.8), "flair"),
+        ("x", timed("IR", 11, 0.125, 2.8), "flair"),
+        ("A_t2", timed("GR", 0.006, 0.003), "a steady-state gradient-echo scan, by its TR, TE and TI"),
         ("x", timed("SE", 500, 12), None),
         ("x", timed("GR\\IR", 2.3, 0.003, 0.9), "t1"),
         ("x", timed("SE", 4, "0.1"), "t2"),

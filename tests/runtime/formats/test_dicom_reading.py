@@ -22,9 +22,10 @@ from dicom_series import (  # noqa: E402
 )
 from pydicom.fileset import FileSet  # noqa: E402
 
+from ptrt.runtime.catalogue.sessions import read_catalogue  # noqa: E402
 from ptrt.runtime.core.errors import BackendUnavailable, InputError  # noqa: E402
 from ptrt.runtime.formats.dicom.reading import read_series  # noqa: E402
-from ptrt.runtime.formats.sources import read_source  # noqa: E402
+from ptrt.runtime.formats.sources import check_one_patient, read_source  # noqa: E402
 from ptrt.runtime.formats.volumes import read_scan  # noqa: E402
 
 IMAGE = oblique_noise()
@@ -215,6 +216,36 @@ def test_a_copied_file(folder):
     assert_refused(folder, r"IM0002 \(copy\).dcm: is a duplicate of .*IM0002.dcm")
 
 
+@pytest.mark.parametrize("is_enhanced", [False, True])
+def test_a_dual_echo_series_is_its_t2(tmp_path, is_enhanced):
+    common = {"SeriesInstanceUID": "1.2", "RepetitionTime": 3000}
+    density = nib.Nifti1Image(np.ones(IMAGE.shape), IMAGE.affine)
+    slices = classic_slices(density, EchoTime=12, **common) + classic_slices(IMAGE, EchoTime=100, **common)
+    source = read_source(save_slices([enhanced(slices)] if is_enhanced else slices, tmp_path / "s3"))
+    assert_same_in_world(source.scan.image, IMAGE)
+    assert (source.named, set(source.files)) == ("t2", set((tmp_path / "s3").iterdir()))
+    assert [scan.contrast for scan in read_catalogue(tmp_path).sessions[0].scans] == ["t2"]
+
+
+@pytest.mark.parametrize("name", ["enhanced/IM_0001", "x/t1_enhanced.dcm"])
+def test_the_format_s_name_tells_of_no_agent(tmp_path, name):
+    path = tmp_path / name
+    save_slices([enhanced(classic_slices(IMAGE))], path.parent, path.name)
+    assert read_source(path).named == read_source(path.parent).named == "t1"
+
+
+@pytest.mark.parametrize("other", [{"PatientID": "MRN2"}, {"PatientName": "Doe^J"}, {"PatientBirthDate": "19990101"}])
+def test_two_studies_may_be_combined_and_two_patients_may_not(tmp_path, other):
+    blanked = dict.fromkeys(other, "")
+    first, later, stranger = (
+        read_source(write_classic_series(IMAGE, tmp_path / str(at), **tags))
+        for at, tags in enumerate([{}, blanked, other])
+    )
+    check_one_patient([first, read_source(IMAGE), later])
+    with pytest.raises(InputError, match=r"2: has another patient ID, name or birth date than .*0; give one"):
+        check_one_patient([first, later, stranger])
+
+
 def test_several_series(folder):
     write_classic_series(IMAGE, folder / "other", SeriesNumber=8, SeriesDescription="flair")
     assert_refused(folder, r"2 series: 7 'head' \(IM0001.dcm and 5 more\), 8 'flair' \(other")
@@ -224,7 +255,7 @@ def test_several_series(folder):
     ("count", "tags", "cause"),
     [
         (6, {}, r"series of volumes \(2 images at each of 6"),
-        (6, {"EchoTime": 90}, r"several echoes \(12 to 90 ms"),
+        (6, {"EchoTime": 25}, r"several echoes \(12 to 25 ms"),
         (1, {}, "IM0001.dcm and IM0007.dcm are duplicates"),
     ],
 )
