@@ -42,8 +42,8 @@ class Entry:
     study: str | None = field(default=None, repr=False, compare=False)
     patient: str | None = field(default=None, repr=False, compare=False)
     """Like `study`, a DICOM identifier. Never log them."""
-    room: float = field(default=1.0, repr=False, compare=False)
-    """The share of a brain that its field of view could hold. All of it, if its header is damaged."""
+    room: float = field(default=0.0, repr=False, compare=False)
+    """The share of a brain that its field of view could hold. 0 if its header does not say."""
     names_subject: bool = field(default=True, repr=False, compare=False)
     """What precedes its last word is its session's name, as it is not in `A_301_T1W`."""
 
@@ -56,7 +56,7 @@ class Entry:
         return scan_stem(self.path)
 
     def is_slab_beside(self, others: Iterable["Entry"]) -> bool:
-        return any(self.room < SLAB * other.room for other in others)
+        return any(0 < self.room < SLAB * other.room for other in others)
 
     def files(self, root: Path) -> list[Path]:
         return list(self.slices) or member_files(open_image(root / self.path))
@@ -165,7 +165,7 @@ def _file_entry(root: Path, path: Path, sidecars: Sidecars) -> Entry:
         return Entry(relative, said, f"ptrt does not read {kind}; convert it to .nii.gz")
     # Other tools leave no mark in the header, so the folders count too.
     marked = any(says_synthetic(folder) and folder.isalpha() for folder in relative.parent.parts)
-    room = 1.0
+    room = 0.0
     if not (marked or said.labels):  # a segmenter may copy a synthetic scan's header to its labels
         with suppress(InputError):
             marked = is_synthetic(image := open_image(path))

@@ -78,7 +78,7 @@ class _Series:
         with suppress(InputError):
             if entry.contrast:
                 return room_of(entry.grid(root))
-        return 1.0
+        return 0.0
 
     def why_no_scan(self) -> str | None:
         if not self.is_mr:
