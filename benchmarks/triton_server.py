@@ -53,7 +53,13 @@ def serving(wheel: Path, repository: Path) -> Iterator[Server]:
         "LD_LIBRARY_PATH": f"{wheel / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
-    command = [home / "bin/tritonserver", "--backend-directory", home / "backends", "--model-repository", repository]
+    command: list[str | Path] = [
+        home / "bin/tritonserver",
+        "--backend-directory",
+        home / "backends",
+        "--model-repository",
+        repository,
+    ]
     command += [*local_addresses(), f"--http-port={http}", f"--grpc-port={grpc}", "--allow-metrics=false"]
     log = repository.with_name(f"{repository.name}.log")
     with (

@@ -49,7 +49,10 @@ def calibrate(folder: Path, data: Path, *, threads: int = 1, say: Callable[[str]
             one.blueprint.share_constants(known)
         return found
 
-    sparing, judged = Sparing({one.candidates.layers: one for one in map(trial, reversed(pairs))}), {}
+    sparing, judged = (
+        Sparing({one.candidates.layers: one for one in map(trial, reversed(pairs))}),
+        dict[Graph, Judged](),
+    )
     with ThreadPoolExecutor(threads) as pool:
         for found in pool.map(judge_task, pairs):
             say("\n".join(one.line(graph) for graph, one in found.items()))

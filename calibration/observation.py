@@ -88,7 +88,7 @@ def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Ra
     ranges = {name: known[key] for name in graph.quantisable_tensors() if (key := graph.lineage[name]) in known}
     for node in (node for node in graph.nodes if node.op_type == "Clip"):
         # This is the log of the deviation. Its rare high values matter most, so it keeps all that the clip allows.
-        ranges[node.input[0]] = Range(*(float(graph.constants[name]) for name in node.input[1:]), ())
+        ranges[node.input[0]] = Range(*(float(graph.constants[name]) for name in node.input[1:]))  # type: ignore[arg-type]
     names = [name for name in graph.quantisable_tensors() if name not in ranges]
     margin = NOISY_RANGE_MARGIN if "noise" in graph.input_planes else RANGE_MARGIN
     layers = [node for node in graph.convolutions if node.input[0] not in ranges]

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, contrast_named
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.doubts import doubts_of, notes_of
 from ptrt.runtime.formats.nifti_writing import image_like
-from ptrt.runtime.formats.sources import Source, read_source
+from ptrt.runtime.formats.sources import Source, check_one_patient, read_source
 from ptrt.runtime.formats.volumes import ScanLike, as_path
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
 from ptrt.runtime.imaging.slices import Slices
@@ -116,7 +117,8 @@ class Synthesizer:
         from ptrt.runtime.imaging import registration  # noqa: F401 (SimpleITK takes a while to load)
         from ptrt.runtime.imaging.extractor import networks
 
-        networks.load_all(self.threads)
+        for name, threads in product((path.stem for path in networks.SHIPPED.glob("*.onnx")), {1, self.threads}):
+            networks.run(name, networks.probe_input(name), threads)
         for task in self.bundle.network.tasks if tasks is None else tasks:
             self._selector.choose(Task.from_key(task) if isinstance(task, str) else task)
 
@@ -148,6 +150,7 @@ class Synthesizer:
     ) -> Job:
         """The first half of `run`, after reading: find the brain, normalise each scan and name its contrast."""
         timings = Timings() if timings is None else timings
+        check_one_patient([given, *(other for _, other in others)])
         with needing_memory(given.scan.name):
             return prepare_job([(source, given), *others], self.bundle.network, self._classifier, self.threads, timings)
 

@@ -100,8 +100,8 @@ class Bundle:
     def content(self, graph: Graph) -> GraphContent:
         if own := self.overlay.tasks.get(graph.task):
             self.measured(graph)
-            shared = self.plain.content(graph).tensors if self.plain.has(graph) else {}
-            return GraphContent(own.graph_file(graph), {**shared, OWN_TENSORS: own.tensors})
+            beneath = self.plain.content(graph).tensors if self.plain.has(graph) else {}
+            return GraphContent(own.graph_file(graph), {**beneath, OWN_TENSORS: own.tensors})
         template, shared = self.template(graph), TENSOR_FILES[graph.kind]
         tensors = {shared: self.read(shared)}
         if row := self.measured(graph).get("row"):

@@ -40,6 +40,8 @@ class Case:
     """Why it is bound to fail."""
     channels: tuple[str, ...] = ()
     """For nnU-Net, the contrasts in their order. A target that it has already is then written stripped and aligned."""
+    is_check: bool = False
+    """Whether its last scan is the real target, to be scored against. It then leaves a record and no image."""
 
     @property
     def scans(self) -> tuple[Entry, ...]:
@@ -66,7 +68,7 @@ class Gap(NamedTuple):
 
 @dataclass
 class Plan:
-    is_bids: bool
+    catalogue: Catalogue
     ignored: list[tuple[str, str]]
     """Images that are no source, each with the reason."""
     cases: list[Case] = field(default_factory=list)
@@ -76,13 +78,17 @@ class Plan:
     """The subjects who have none, if it was not asked for."""
     channels: tuple[str, ...] = ()
 
+    @property
+    def is_bids(self) -> bool:
+        return self.catalogue.is_bids
+
 
 def make_plan(request: Request, bundle: Bundle) -> Plan:
     targets, tasks = _wanted(request, bundle)
     catalogue = read_catalogue(request.root, [request.out])
     refuse_if_empty(catalogue)
     masks, rivals = Masks(catalogue, request.masks), Rivals(catalogue.sessions)
-    plan = Plan(catalogue.is_bids, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
+    plan = Plan(catalogue, [(entry.path.as_posix(), reason) for entry, reason in catalogue.unused])
     if request.for_nnunet:
         plan.channels = nnunet.channels_of(catalogue.sessions, request.fill)
         for session, name in zip(catalogue.sessions, nnunet.case_names(catalogue.sessions), strict=True):

@@ -58,7 +58,9 @@ def plan_checks(request: Request, plan: Plan) -> list[Case]:
         Task.of(sources, target)
         for case in plan.cases
         for target in case.targets
-        if (sources := [str(scan.contrast) for scan in case.scans if scan.contrast]) and target not in sources
+        if not case.problem
+        and (sources := [str(scan.contrast) for scan in case.scans if scan.contrast])
+        and target not in sources
     )
     commonest = {task.target: task for task, _ in reversed(made.most_common())}
     checks: list[Case] = []
@@ -75,7 +77,7 @@ def _checks_of(task: Task, request: Request, plan: Plan) -> Iterator[Case]:
         if len(real) != 1 or session.patient in patients:
             continue
         chooser = Chooser(grids := Grids(request.root), session, {task})
-        for choice in chooser.choices(task.target)[:1]:
+        for choice in [choice for choice in chooser.choices(task.target) if not chooser.unsettled(choice)][:1]:
             scans = (choice.scan, *choice.others, *real)
             try:
                 found = masks.of(session, scans, grids)

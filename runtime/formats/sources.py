@@ -11,7 +11,7 @@ from nibabel.spatialimages import SpatialImage
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.declarations import declared
 from ptrt.runtime.formats.dicom.detection import is_dicom
-from ptrt.runtime.formats.volumes import ScanLike, as_path, is_synthetic, member_files, read_scan
+from ptrt.runtime.formats.volumes import BYTES, ScanLike, as_path, is_synthetic, member_files, read_scan
 from ptrt.runtime.imaging.scan import Scan
 
 
@@ -32,16 +32,20 @@ class Source:
     """How it was chosen, if ptrt chose it."""
 
 
-def read_source(given: ScanLike, mask: ScanLike | None = None, *, slices: Sequence[Path] = ()) -> Source:
-    """`slices` picks one DICOM series' files from a folder that holds several."""
+def read_source(
+    given: ScanLike, mask: ScanLike | None = None, *, slices: Sequence[Path] = (), name: str = "the image"
+) -> Source:
+    """`slices` picks one DICOM series' files from a folder that holds several. `name` is for what has no path."""
     series = None
-    if isinstance(given, SpatialImage):
-        path = Path(name) if (name := given.get_filename()) else None
+    if isinstance(given, BYTES):
+        path = None
+    elif isinstance(given, SpatialImage):
+        path = Path(file) if (file := given.get_filename()) else None
     elif is_dicom(path := as_path(given, "the scan")):
         from ptrt.runtime.formats.dicom.reading import read_series
 
         series = read_series(path, slices)
-    scan = read_scan(series.image if series else given, str(path or "the image"))
+    scan = read_scan(series.image if series else given, str(path or name))
     said = declared(path, series.tags if series else None)
     if said.other:
         remedy = "rename it if that is wrong, else give" if said.other.endswith(("name", "folder")) else "give"

@@ -28,7 +28,7 @@ from ptrt.runtime.formats.nifti_reading import (
 )
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
-ScanLike = str | PathLike[str] | SpatialImage | bytes
+ScanLike = str | PathLike[str] | SpatialImage | bytes | bytearray | memoryview
 
 BYTES = (bytes, bytearray, memoryview)
 MAX_VOXELS = 2**28  # a 512 x 512 x 1024 scan

@@ -146,7 +146,7 @@ def plan_windows(slices: Slices, batch: int, stride: int | None, multiple: int =
         z = slice(start, min(start + batch, tissue.stop))
         if any(occupied[z]):
             footprint = slices.footprint(z)
-            margin = SMALL_MARGIN * (np.count_nonzero(footprint) < SMALL_FOOTPRINT)
+            margin = SMALL_MARGIN if np.count_nonzero(footprint) < SMALL_FOOTPRINT else 0
             sides = (_aligned(footprint.any(axis=axis), margin, stride, multiple) for axis in (1, 0))
             windows.append(Window(z, *sides))
     return windows
