@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptrt.runtime.core.errors import BackendUnavailable
-from ptrt.runtime.serving.repository import NAME, local_addresses
+from ptrt.runtime.serving.repository import NAME, server_options
 from ptrt.runtime.serving.requests import IMAGE, REPORT
 
-STARTING_SECONDS = 300
+STARTING_SECONDS, STOPPING_SECONDS = 300, 10
 
 
 class Server(NamedTuple):
@@ -60,7 +60,8 @@ def serving(wheel: Path, repository: Path) -> Iterator[Server]:
         "--model-repository",
         repository,
     ]
-    command += [*local_addresses(), f"--http-port={http}", f"--grpc-port={grpc}", "--allow-metrics=false"]
+    command += [*server_options(), f"--http-port={http}", f"--grpc-port={grpc}", "--allow-metrics=false"]
+    command += ["--exit-timeout-secs=3"]
     log = repository.with_name(f"{repository.name}.log")
     with (
         log.open("wb") as output,
@@ -71,6 +72,9 @@ def serving(wheel: Path, repository: Path) -> Iterator[Server]:
             yield Server(f"127.0.0.1:{http}", f"127.0.0.1:{grpc}", process.pid)
         finally:
             process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOPPING_SECONDS)
+            process.kill()
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], address: str, log: Path) -> None:

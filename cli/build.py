@@ -38,7 +38,7 @@ def build(
     if triton is not None and (arch or source or target):
         raise InputError("--triton serves every task, and builds no engine; leave out --arch, --from and --to")
     if triton is not None:
-        from ptrt.runtime.serving.repository import local_addresses, write_repository
+        from ptrt.runtime.serving.repository import server_options, write_repository
 
         chosen = {"backend": value_of(backend) or "auto", "precision": value_of(precision), "threads": threads}
         written = write_repository(
@@ -50,7 +50,7 @@ def build(
             overwrite=overwrite,
             **chosen,
         )
-        start = shlex.join(["tritonserver", f"--model-repository={triton}", *local_addresses()])
+        start = shlex.join(["tritonserver", f"--model-repository={triton}", *server_options()])
         return print(f"Wrote {written}. Serve it with", start, sep="\n")
 
     from ptrt.runtime.backends.cuda.prebuild import build_engines

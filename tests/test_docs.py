@@ -44,7 +44,8 @@ def folder(tmp_path):
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
 def test_command_examples_run(page, folder, ptrt):
     for arguments in commands(ROOT / page):
-        ptrt(*arguments, cwd=folder)
+        if not any(word.endswith(".profile") for word in arguments):  # tests/adaptation has those
+            ptrt(*arguments, cwd=folder)
     assert nib.load(folder / "t2.nii.gz").shape == (132, 156, 18)
 
 

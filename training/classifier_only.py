@@ -36,7 +36,7 @@ def main(
     keep_freed_memory()
     torch.manual_seed(0)
     network, provenance = load_weights(model)
-    recipe = replace(Recipe(network.architecture), learning_rate=0.004)
+    recipe = replace(Recipe(network.architecture), learning_rate=0.003)
     subjects = split_subjects(data, recipe.split, list(ALL_TASKS)).training
     with closing(Pool(subjects, DEPTH, torch.device("cpu"))) as pool:
         lessons = NamingLessons(Sampler(pool, recipe), load_other_scans(data / "other", print))

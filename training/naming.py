@@ -18,14 +18,17 @@ from ptrt.runtime.imaging.exam import Exam
 from ptrt.runtime.imaging.intensity import standardise
 from ptrt.runtime.imaging.slices import widest_slices
 from ptrt.training import scanners
-from ptrt.training.anatomy import Planes, loosen_mask
+from ptrt.training.anatomy import Planes, box_mean, loosen_mask
 from ptrt.training.batches import Sampler, moments, sample_patch
 from ptrt.training.dice import Dice
 from ptrt.training.other_sequences import OTHER_SEQUENCES, Slice, echo_planar
 from ptrt.training.subjects import ANY_NETWORK, CANVAS, TISSUE_FLOOR, canvas_planes
 
-REAL_SLICES = 16
-OTHER_WEIGHT = 0.4  # some simulated images are much like a poor real scan, which must not be refused for that
+REAL_SLICES, DRAWN_SLICES = 16, 2
+LABEL_ODDS = {"flair": 2.5, "t2": 1.5}  # other sequences resemble these most
+# Fluid, grey matter and white matter, as a simulator or an atlas draws them.
+DRAWN_TISSUES = {"t1": (0.3, 0.7, 1.0), "t1c": (0.3, 0.75, 1.0), "t2": (2.2, 1.05, 0.75), "flair": (0.25, 1.05, 0.82)}
+OTHER_WEIGHT = 0.3  # some simulated images are much like a poor real scan, which must not be refused for that
 SLICES_OF_EACH_OTHER = 24
 MOST_OTHER_SCANS = 200
 
@@ -49,21 +52,28 @@ class NamingLessons:
         labels = sampler.recipe.architecture.labels
         self._none = len(labels)
         self._channels = torch.tensor([CONTRASTS.index(label) for label in labels], device=sampler.device)
-        # FLAIR is the one that other sequences resemble most.
-        self._label_odds = torch.tensor([1.0 + (label == "flair") for label in labels], device=sampler.device)
+        self._label_odds = torch.tensor([LABEL_ODDS.get(label, 1.0) for label in labels], device=sampler.device)
+        self._tissues = torch.tensor([DRAWN_TISSUES[label] for label in labels], device=sampler.device)
         self._plain = torch.tensor([CONTRASTS.index(name) for name in UNENHANCED], device=sampler.device)
 
     def loss(self, classifier: nn.Module) -> Callable[[], Tensor]:
         """One step's loss, as a call that may run on another thread."""
         device = self._sampler.device
-        return partial(self._loss, classifier, Dice(REAL_SLICES, device), Dice(1, device))
+        return partial(self._loss, classifier, Dice(REAL_SLICES, device), Dice(DRAWN_SLICES, device), Dice(1, device))
 
-    def _loss(self, classifier: nn.Module, many: Dice, one: Dice) -> Tensor:
+    def _loss(self, classifier: nn.Module, many: Dice, few: Dice, one: Dice) -> Tensor:
         with torch.autocast(many.device.type, enabled=False):
             real, labels = self._real(many)
+            drawn, drawn_labels = self._drawn(few)
             others = torch.cat([*self._simulated(one), *self._stored(one)])
-            slices = torch.cat([_standardised(real, many), *(_standardised(other[None], one) for other in others)])
-        wanted = torch.cat([labels, labels.new_full((len(others),), self._none)])
+            slices = torch.cat(
+                [
+                    _standardised(real, many),
+                    _standardised(drawn, few),
+                    *(_standardised(other[None], one) for other in others),
+                ]
+            )
+        wanted = torch.cat([labels, drawn_labels, labels.new_full((len(others),), self._none)])
         errors = functional.cross_entropy(classifier(slices).float(), wanted, reduction="none", label_smoothing=0.02)
         return (errors * torch.where(wanted == self._none, OTHER_WEIGHT, 1.0)).mean()
 
@@ -89,6 +99,17 @@ class NamingLessons:
         coarse = echo_planar(torch.where(image > 0, image, 0.7), 0.02, dice).clamp(min=TISSUE_FLOOR) * (image > 0)
         image = image.lerp(coarse, dice.chance(0.3))  # or coarse voxels alone would mean another sequence
         return scanners.smooth_like_a_template(scanners.degrade(image, dice, 0.7), dice), labels
+
+    def _drawn(self, dice: Dice) -> tuple[Tensor, Tensor]:
+        """Simulated scans and templates have even tissues, as a map of one tissue has, but are of a contrast."""
+        labels = dice.choose(torch.ones_like(self._label_odds))[:, 0]
+        planes, grid = self._patches(self._pool.present[:, self._plain[0]].float(), dice)
+        t1 = sample_patch(planes[:, self._plain[:1]], grid)
+        folds = box_mean(t1, 3).lerp(box_mean(t1, 9), dice.uniform())
+        fluid, grey, white = (self._tissues[labels] * (0.06 * dice.normal(3)).exp())[..., None, None].split(1, dim=1)
+        image = torch.where(folds > dice.uniform(low=0.85, high=1.03), white, torch.where(folds > 0.65, grey, fluid))
+        image = box_mean(image, 3).lerp(box_mean(image, 5), dice.uniform() ** 2)
+        return (image + 0.03 * dice.uniform() * dice.normal(*t1.shape[1:])).clamp(min=TISSUE_FLOOR) * (t1 > 0), labels
 
     def _simulated(self, dice: Dice) -> list[Tensor]:
         made = []

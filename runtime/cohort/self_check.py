@@ -99,11 +99,11 @@ def without_target(job: Job, target: str) -> tuple[Job, np.ndarray]:
 
 
 def compared(job: Job, result: Synthesis, real_voxels: np.ndarray) -> tuple[dict[str, Any], bytes]:
-    """The scores of a few slices through the bulk of the brain, and a PNG of the middle one."""
+    """The scores of a few slices near the middle of the brain, and a PNG of the middle one."""
     made, real = (job.grid.from_scan(voxels) for voxels in (np.asarray(result.image.dataobj), real_voxels))
     shared = (made != 0) & (real != 0)
-    chosen = widest_slices(shared, SCORED_SLICES + 2)
-    chosen = chosen[1:-1] if len(chosen) > 2 else chosen
+    chosen = widest_slices(shared, 3 * SCORED_SLICES)
+    chosen = chosen[len(chosen) // 3 : len(chosen) - len(chosen) // 3]  # validation scored the middle too
     ssim, psnr = plane_scores((made[z] * shared[z], real[z] * shared[z]) for z in chosen)
     middle, target = chosen[len(chosen) // 2], display(result.target)
     row = [job.scans[0].slices.centres()[middle], made[middle], real[middle]]

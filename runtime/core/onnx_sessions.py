@@ -72,8 +72,11 @@ def loadable(model: bytes, tensors: Mapping[str, bytes] | None, options: Any) ->
             yield str(folder / "graph.onnx")
 
 
-def cpu_session(model: bytes, tensors: Mapping[str, bytes] | None = None, threads: int = 1) -> Any:
+def cpu_session(
+    model: bytes, tensors: Mapping[str, bytes] | None = None, threads: int = 1, *, mixed_batches: bool = False
+) -> Any:
     options = session_options(threads)
+    options.enable_mem_reuse = not mixed_batches  # it would take all batches for equally long
     options.enable_mem_pattern = False  # planned per shape, and nearly every slice has its own
     with loadable(model, tensors, options) as source:
         return onnxruntime().InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -12,6 +12,7 @@ from ptrt.runtime.serving.requests import IMAGE, INPUTS, REPORT
 
 NAME = "ptrt"
 SETTINGS, BUNDLE, PROFILES = "settings.json", "bundle", "profile"
+NO_BYTECODE = "1/__pycache__"  # as a file, or what Python wrote there would make the server load the model again
 LOADER = "from ptrt.runtime.serving.triton_model import TritonPythonModel  # noqa: F401\n"
 
 
@@ -45,6 +46,7 @@ def write_repository(
     }
     kind = "KIND_AUTO" if backend == "auto" else "KIND_GPU" if BACKENDS[backend].on_gpu else "KIND_CPU"
     files |= {"config.pbtxt": _configuration(kind, instances), "1/model.py": LOADER.encode()}
+    files[NO_BYTECODE] = b""
     _check_replaceable(out, overwrite)
     with atomic_folder(out) as staging:
         for name, content in (files | {f"1/{SETTINGS}": json_bytes(settings)}).items():
@@ -53,9 +55,10 @@ def write_repository(
     return out
 
 
-def local_addresses() -> list[str]:
-    """The server's options that keep it from listening to other machines, as it does by default."""
-    return [f"--{service}-address=127.0.0.1" for service in ("http", "grpc", "metrics")]
+def server_options() -> list[str]:
+    """By default it would listen to other machines, and stay broken once a Python process has died."""
+    addresses = [f"--{service}-address=127.0.0.1" for service in ("http", "grpc", "metrics")]
+    return [*addresses, "--model-control-mode=poll", "--repository-poll-secs=2"]
 
 
 def _configuration(kind: str, instances: int) -> bytes:
@@ -75,11 +78,12 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
         known = {
             "config.pbtxt",
             "1/model.py",
+            NO_BYTECODE,
             f"1/{SETTINGS}",
             *json.loads((out / "1" / SETTINGS).read_bytes())["files"],
         }
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise OutputError(f"{out}: is not a model that ptrt wrote, so it is not replaced; choose another") from error
-    found = (path.relative_to(out) for path in out.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
+    found = (path.relative_to(out) for path in out.rglob("*") if path.is_file())
     if others := sorted(path for path in found if path.as_posix() not in known):
         raise OutputError(f"{out}: also holds {others[0]}, which replacing it would delete; move that first")

@@ -1,6 +1,7 @@
 """The class that Triton's Python back end loads, once in each instance's process."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,21 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from ptrt.runtime.core.errors import PtrtError, Refusal
+from ptrt.runtime.serving.recovery import Recovery
 from ptrt.runtime.serving.repository import SETTINGS
 from ptrt.runtime.serving.requests import answer
 from ptrt.runtime.synthesizer import Synthesizer
 
 
+def _report_unraisable(event: Any) -> None:
+    """Triton marks the capsules that it has taken with a name of its own, which NumPy would log at every request."""
+    if "PyCapsule_GetPointer called with incorrect name" not in str(event.exc_value):
+        sys.__unraisablehook__(event)
+
+
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        sys.unraisablehook = _report_unraisable
         folder = Path(arguments["model_repository"], arguments["model_version"])
         settings, on_gpu = json.loads((folder / SETTINGS).read_bytes()), arguments["model_instance_kind"] == "GPU"
         model, profile = (settings[name] and folder / settings[name] for name in ("model", "profile"))
@@ -29,9 +38,11 @@ class TritonPythonModel:
             gpu=int(arguments["model_instance_device_id"]) * on_gpu,
         )
         self._synthesizer.warm()
+        self._recovery = Recovery(folder / "model.py")
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._respond(request) for request in requests]
+        with self._recovery.at_work:
+            return [self._respond(request) for request in requests]
 
     def _respond(self, request: Any) -> Any:
         # Under NumPy 2, the as_numpy() and Tensor() of some releases repeat the first byte. DLPack is right in all.
@@ -46,4 +57,5 @@ class TritonPythonModel:
         return triton.InferenceResponse([triton.Tensor.from_dlpack(name, array) for name, array in arrays.items()])
 
     def finalize(self) -> None:
+        self._recovery.close()
         self._synthesizer.close()

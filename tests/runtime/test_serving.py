@@ -72,7 +72,6 @@ def test_bad_requests_fail_alone(ask, expected, folder):
         ({"T1": T1[: len(T1) // 2]}, {}, "T1: cannot be read; it may be truncated"),
         ({"T1": b""}, {}, "T1: not a readable .nii or .nii.gz"),
         ({"T1": header.binaryblock + bytes(1000)}, {}, "T1: 2000x2000x2000 is over the limit"),
-        ({"T2": T1}, {}, "T2: .* says T2, but the image looks like T1"),
         ({"T1": str(folder / "t1.nii.gz").encode()}, {}, "has no NIfTI header"),
         ({"T1": T1}, {"model": "/etc"}, "there is no parameter 'model'"),
         ({"T1": T1}, {"target": "t1"}, "is already T1"),
@@ -84,6 +83,15 @@ def test_bad_requests_fail_alone(ask, expected, folder):
     assert ask({"T1": T1})[0] == expected[0]
 
 
+def test_a_wrong_sequence_fails_alone(ask, expected, real_data):
+    from tritonclient.utils import InferenceServerException
+
+    for scan in ("val/BraTS2021_00000/BraTS2021_00000_t1.nii.gz", "other/ISLES-0001_adc.nii.gz"):
+        with pytest.raises(InferenceServerException, match="T2: its name says T2, but the image looks like"):
+            ask({"T2": (real_data / scan).read_bytes()})
+    assert ask({"T1": T1})[0] == expected[0]
+
+
 def test_the_manual_s_client_runs(server, folder):
     pytest.importorskip("tritonclient.http")
     page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
@@ -91,6 +99,11 @@ def test_the_manual_s_client_runs(server, folder):
     command = [sys.executable, "-c", code.replace("127.0.0.1:8000", server.http)]
     assert json.loads(subprocess.check_output(command, cwd=folder))["target"] == "t2"
     assert nib.load(folder / "t2.nii.gz").shape == coarse("t1").shape
+
+
+def test_the_model_was_loaded_once_and_logs_no_traceback(server, folder):
+    log = (folder / "models.log").read_text()
+    assert (log.count("loading: ptrt"), log.count("Traceback")) == (1, 0)
 
 
 def test_the_server_recovers_when_its_python_process_is_killed(server, expected):

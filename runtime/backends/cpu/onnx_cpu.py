@@ -14,6 +14,7 @@ from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import Draw, Slices, Window
 
 MOST_LOADED = 6  # graphs at once, so that memory does not grow with the tasks run
+DRAWS_TOGETHER = 8
 
 Answers = Callable[[Window, Sequence[Draw | None]], Iterator[tuple[Window, Sequence[np.ndarray]]]]
 """Gives the outputs for each part of a window and each draw in turn. Each answer lasts until the next."""
@@ -24,7 +25,9 @@ class OnnxCpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         super().__init__(bundle, settings)
-        self._session = lru_cache(MOST_LOADED)(lambda graph, threads: cpu_session(*bundle.content(graph), threads))
+        self._session = lru_cache(MOST_LOADED)(
+            lambda graph, threads: cpu_session(*bundle.content(graph), threads, mixed_batches=graph.noisy)
+        )
 
     def _compute(self, graph: Graph, slices: Slices, windows: list[Window], draw: Draw | None, out: np.ndarray) -> None:
         self._each_answer(graph, slices, windows, [draw], len(out), lambda at, _, made: self._paste(out, at, made))
@@ -56,7 +59,20 @@ class OnnxCpuBackend(Backend):
 
     def _answerer(self, graph: Graph, slices: Slices, outputs: int, threads: int) -> Answers:
         session, names = self._session(graph, threads), list(self.network.outputs[:outputs])
-        return lambda window, draws: ((window, session.run(names, self.inputs(slices, window, d))) for d in draws)
+
+        def answers(window: Window, draws: Sequence[Draw | None]) -> Iterator[tuple[Window, Sequence[np.ndarray]]]:
+            # One slice broadcasts against a batch of noise, so the encoder runs once for all of it.
+            together = DRAWS_TOGETHER if self.network.croppable and window.shape[0] == 1 else 1
+            for start in range(0, len(draws), together):
+                feed, *further = (self.inputs(slices, window, draw) for draw in draws[start : start + together])
+                if further:
+                    feed["noise"] = np.concatenate([one["noise"] for one in (feed, *further)])
+                made = session.run(names, feed)
+                yield from (
+                    (window, one) for one in zip(*(np.split(each, 1 + len(further)) for each in made), strict=True)
+                )
+
+        return answers
 
     def close(self) -> None:
         super().close()

@@ -56,7 +56,8 @@ def test_the_largest_slices_fit_the_buffers(batch, spacing):
 
 
 @pytest.mark.parametrize(("count", "narrowest", "last"), [(9, 96, 1), (10, 64, 4)])
-def test_a_short_batch_is_padded_unless_it_is_one_slice(count, narrowest, last):
+def test_a_short_batch_is_padded_unless_it_is_one_slice(count, narrowest, last, monkeypatch):
+    monkeypatch.setattr("ptrt.runtime.imaging.slices.SMALL_MARGIN", 0)
     slices = random_slices(CONTEXT, count, spacing=0.4)
     with Mixing() as backend:
         assert_mixed(backend.run_unproven(slices, TASK), slices)

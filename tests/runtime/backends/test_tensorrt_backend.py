@@ -299,7 +299,7 @@ def test_a_constructor_that_fails_frees_the_gpu(machine, tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, r"TensorRT is not installed; run `pip install '.\[tensorrt\]'`"),
+        (None, r"TensorRT is not installed; run `pip install tensorrt-cu1"),
         ("raise OSError('no libnvinfer.so.10')", r"installed but does not load \(no libnvinfer.so.10\)"),
         ("__version__ = '8.6.2'", "tensorrt 8.6.2 is older than 10.3"),
     ],

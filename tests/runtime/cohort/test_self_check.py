@@ -3,6 +3,7 @@
 import re
 
 import nibabel as nib
+import numpy as np
 import pytest
 from phantoms import phantom, write_subject
 
@@ -44,7 +45,8 @@ def test_a_few_real_scans_are_scored_once_and_shown_and_no_image_is_left(study, 
 
 def test_low_scores_give_the_command_to_run_and_a_bad_real_scan_fails_nothing(study, tmp_path, ptrt):
     real = nib.load(study / "B/B_t2.nii.gz")
-    nib.save(nib.Nifti1Image(real.get_fdata() ** 1.7, real.affine), study / "B/B_t2.nii.gz")
+    shading = np.linspace(0.6, 1.4, real.shape[0])[:, None, None]
+    nib.save(nib.Nifti1Image(real.get_fdata() * shading, real.affine), study / "B/B_t2.nii.gz")
     damaged = study / "C/C_t2.nii.gz"
     damaged.write_bytes(damaged.read_bytes()[:5000])
     printed = ptrt("batch", study.name, "out", "--fill", "t2", cwd=tmp_path).stdout
