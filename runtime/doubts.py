@@ -3,12 +3,11 @@
 from typing import Any
 
 from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
-from ptrt.runtime.imaging.alignment import WEAK_AGREEMENT
+from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
 USUAL_BRAIN_ML = (800, 2100)
-FULL_COVERAGE = 0.95
 # By target, as a share of its median. About one result in 50 of the validation scans is above these.
 USUAL_ERROR = {"t1": 0.4, "t1c": 1.45, "t2": 1.35, "flair": 0.85}
 
@@ -16,9 +15,8 @@ USUAL_ERROR = {"t1": 0.4, "t1c": 1.45, "t2": 1.35, "flair": 0.85}
 def doubts_of(job: Job, task: Task, least_certain: dict[str, Any] | None) -> list[str]:
     doubts = []
     for placed in job.scans:
-        weak = placed.agreement < WEAK_AGREEMENT and "it lines up only weakly with the other scans; check a preview"
         which = f"the {display(placed.identity.contrast)}: " * (len(job.scans) > 1)
-        doubts += [which + doubt for doubt in (*placed.given.scan.notes, placed.identity.doubt, weak) if doubt]
+        doubts += [which + doubt for doubt in (*placed.given.scan.notes, placed.identity.doubt) if doubt]
     least, most = USUAL_BRAIN_ML
     if not least <= job.brain_ml <= most:
         doubts.append(f"the brain measures {job.brain_ml:.0f} mL, and {least} to {most} is usual")
@@ -40,6 +38,11 @@ def notes_of(job: Job, task: Task) -> list[str]:
         notes += placed.moves
         if placed.coverage < FULL_COVERAGE:
             notes.append(f"{name} covers {placed.coverage:.0%} of the brain, and the rest is made without it")
+        if placed.off_grid > 1 - FULL_COVERAGE:
+            notes.append(
+                f"the result's grid holds only {1 - placed.off_grid:.0%} of the brain that {name} shows; "
+                "give that scan first for all of it"
+            )
     if task.target == ENHANCED:
         notes.append(GUESSED_ENHANCEMENT)
     elif task.target != "t1" and set(map(without_agent, task.sources)) == {"t1"}:

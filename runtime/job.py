@@ -1,7 +1,8 @@
 """One subject's scans, checked and placed on the model's grid, and the passes that make a contrast from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task, contrast_named, display
 from ptrt.runtime.formats.sources import Source
-from ptrt.runtime.imaging.exam import Exam
+from ptrt.runtime.imaging.exam import Exam, Member
 from ptrt.runtime.imaging.grid import Grid
+from ptrt.runtime.imaging.overlap import share_a_mask
+from ptrt.runtime.imaging.scan import Scan
 from ptrt.runtime.imaging.slices import Slices, joined
 from ptrt.runtime.synthesis import Timings
 
@@ -24,11 +27,11 @@ class Placed(NamedTuple):
     identity: Identity
     slices: Slices
     coverage: float
-    """Its share of the first scan's brain."""
+    """Its share of the brain that the scans show between them."""
     moves: list[str]
     """A note, if it was registered."""
-    agreement: float
-    """Of its edges with those of the scans before it."""
+    off_grid: float
+    """The share of its own brain for which the result's grid has no room."""
 
 
 class Pass(NamedTuple):
@@ -67,7 +70,7 @@ class Job:
     def passes(self, task: Task) -> list[Pass]:
         """The bridge starts from the task's first source, so where that one ends, the others make the rest."""
         by_contrast = {placed.identity.contrast: placed.slices for placed in self.scans}
-        whole, passes = self.scans[0].slices, []
+        whole, passes = reduce(_completed, (placed.slices for placed in self.scans)), []
         left = whole.mask
         for start in range(len(task.sources)):
             first, *further = (by_contrast[source] for source in task.sources[start:])
@@ -81,26 +84,57 @@ class Job:
         return passes
 
 
+def _completed(slices: Slices, other: Slices) -> Slices:
+    """With the other's planes wherever only that shows the brain."""
+    if not (other.mask > slices.mask).any():
+        return slices
+    planes = np.where(slices.tissue, slices.planes, other.planes)
+    return replace(slices, planes=planes, tissue=slices.tissue | other.tissue, mask=slices.mask | other.mask)
+
+
 def prepare_job(
     given: Sequence[tuple[str | None, Source]], network: Network, classifier: Classifier, threads: int, timings: Timings
 ) -> Job:
     """`given` pairs each scan with the contrast that the caller says it has, or None."""
-    scans: list[Placed] = []
+    sources, identities = [source for _, source in given], list[Identity]()
     with timings.of("prepare"):
-        exam = Exam(given[0][1].scan, network, given[0][1].mask, threads)
+        exam = Exam(sources[0].scan, network, sources[0].mask, threads)
     for said, source in given:
         with timings.of("prepare"):
-            member = exam.add(source.scan, source.mask) if scans else exam.members[0]
+            member = exam.add(source.scan, source.mask) if identities else exam.members[0]
         with timings.of("classify"):
-            option = "--with CONTRAST=SCAN, where CONTRAST is " if scans else "--from "
+            option = "--with CONTRAST=SCAN, where CONTRAST is " if identities else "--from "
             seen = classifier.probabilities(member.slices)
             identity = identify(source.scan.name, seen, contrast_named(said), source.named, source.enhanced, option)
-        if twin := next((placed for placed in scans if placed.identity.contrast == identity.contrast), None):
-            raise InputError(
-                f"{source.scan.name}: is {display(identity.contrast)}, and so is {twin.given.scan.name}; give each "
-                "contrast once, and if they differ, say which is which with --from and --with CONTRAST=SCAN"
-            )
-        moved = member.moved(identity.contrast, scans[0].identity.contrast) if scans else []
-        scans.append(Placed(source, identity, member.slices, member.coverage, moved, member.fit.agreement))
-    brain_ml = np.count_nonzero(exam.brain.mask) * float(exam.brain.spacing.prod()) / 1000
-    return Job(tuple(scans), exam.grid, exam.brain.stripped, round(brain_ml, 1), timings)
+        for twin, earlier in zip(sources, identities, strict=False):
+            if earlier.contrast == identity.contrast:
+                raise InputError(
+                    f"{source.scan.name}: is {display(identity.contrast)}, and so is {twin.scan.name}; give each "
+                    "contrast once, and if they differ, say which is which with --from and --with CONTRAST=SCAN"
+                )
+        identities.append(identity)
+    members, leader = exam.members, identities[0]
+    if len(members) > 2 and all(member.transform is not None for member in members[1:]):
+        with timings.of("prepare"):
+            if outvoting := _outvoting([source.scan for source in sources], exam, network, threads):
+                members, leader = outvoting, identities[1]
+    scans = (
+        Placed(
+            source, own, member.slices, member.coverage, member.moved(own.contrast, leader.contrast), member.off_grid
+        )
+        for source, own, member in zip(sources, identities, members, strict=True)
+    )
+    return Job(tuple(scans), exam.grid, exam.brain.stripped, round(exam.brain.millilitres, 1), timings)
+
+
+def _outvoting(scans: list[Scan], exam: Exam, network: Network, threads: int) -> list[Member] | None:
+    """Scans that were stripped with one mask are a set. If only the first is out of line, it alone is moved."""
+    first, second, *rest = scans
+    if not all(share_a_mask(first, scan) for scan in (second, *rest)):
+        return None
+    other = Exam(second, network, threads=threads)
+    if not np.array_equal(other.brain.mask, exam.brain.mask) or any(
+        other.add(one).transform is not None for one in rest
+    ):
+        return None
+    return [other.add(first), *other.members[:-1]]

@@ -9,10 +9,10 @@ import numpy as np
 from ptrt.runtime.catalogue.subjects import Subject
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
-from ptrt.runtime.core.tasks import CONTRASTS
+from ptrt.runtime.core.tasks import CONTRASTS, display
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.volumes import read_real_scan, read_scan
-from ptrt.runtime.imaging.exam import Exam, Member, Mismatch
+from ptrt.runtime.imaging.exam import FULL_COVERAGE, Exam, Member, Mismatch
 from ptrt.runtime.imaging.geometry import Box, axial_view
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
@@ -59,32 +59,43 @@ class RealExam(NamedTuple):
         return replace(self.first, voxels=voxels, notes=())
 
     def moves(self) -> Iterator[str]:
+        """Notes on each scan that was registered, or cut by the grid."""
         for contrast, member in self.members.items():
-            yield from member.moved(contrast, next(iter(self.scans)))
+            yield from member.moved(contrast, leader := next(iter(self.scans)))
+            if (kept := 1 - member.off_grid) < FULL_COVERAGE:
+                yield f"the {display(leader)}'s grid holds only {kept:.0%} of the brain in the {display(contrast)}"
 
 
 def read_real_exam(
     subject: Subject, network: Network, *, with_labels: bool = False, onto: str | None = None, threads: int = 1
 ) -> RealExam:
-    """The grid is that of the labels, or else of the contrast `onto`, or else of the first contrast."""
+    """The grid is that of the labels, or else of the contrast `onto`, or else of the first that holds the brain."""
     kinds = [kind for kind in (*CONTRASTS, *[LABELS] * with_labels) if kind in subject.scans]
     kinds.sort(key=lambda kind: kind != onto)
     scans = {kind: read_real_scan(subject.scans[kind], subject.slices.get(kind, ())) for kind in kinds}
     if (labels := scans.pop(LABELS, None)) is not None:
         scans = dict(sorted(scans.items(), key=lambda item: not same_grid(item[1], labels)))
-    leader, first = next(iter(scans.items()))
-    if labels is not None and not same_grid(first, labels):
-        raise InputError(f"{labels.name}: is not on the grid of any of its subject's scans; resample it onto one")
+        if not same_grid(next(iter(scans.values())), labels):
+            raise InputError(f"{labels.name}: is not on the grid of any of its subject's scans; resample it onto one")
     masks = {kind: read_scan(path) for kind, path in subject.masks.items() if path}
-    exam = Exam(first, network, masks.get(leader), threads=threads)
-    left_out = []
-    for contrast in list(scans)[1:]:
+    real = _assembled(scans, masks, network, threads)
+    if labels is not None:
+        return real._replace(labels=axial_view(labels.voxels, labels.affine))
+    sizes = {contrast: member.coverage / max(1 - member.off_grid, 1e-3) for contrast, member in real.members.items()}
+    fullest = max(sizes, key=sizes.__getitem__)
+    if onto is None and sizes[fullest] > 1 / FULL_COVERAGE:
+        del real
+        return _assembled({fullest: scans[fullest]} | scans, masks, network, threads)
+    return real
+
+
+def _assembled(scans: dict[str, Scan], masks: dict[str, Scan], network: Network, threads: int) -> RealExam:
+    (leader, first), *further = scans.items()
+    exam, used, left_out = Exam(first, network, masks.get(leader), threads=threads), {leader: first}, []
+    for contrast, scan in further:
         try:
-            exam.add(scans[contrast], masks.get(contrast))
+            exam.add(scan, masks.get(contrast))
+            used[contrast] = scan
         except Mismatch as error:
             left_out.append(str(error))
-            del scans[contrast]
-    members = dict(zip(scans, exam.members, strict=True))
-    return RealExam(
-        exam, scans, members, None if labels is None else axial_view(labels.voxels, labels.affine), left_out
-    )
+    return RealExam(exam, used, dict(zip(used, exam.members, strict=True)), None, left_out)

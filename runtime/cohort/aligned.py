@@ -8,8 +8,8 @@ from ptrt.runtime.catalogue.exams import read_real_exam
 from ptrt.runtime.catalogue.subjects import subject_of
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.core.tasks import display
-from ptrt.runtime.doubts import FULL_COVERAGE
 from ptrt.runtime.formats.sources import Source
+from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.imaging.scan import Scan
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import Timings

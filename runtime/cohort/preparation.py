@@ -28,9 +28,9 @@ from ptrt.runtime.core.files import atomic_folder, json_bytes
 from ptrt.runtime.core.tables import write_csv
 from ptrt.runtime.core.tasks import display
 from ptrt.runtime.core.threads import granted_threads
-from ptrt.runtime.doubts import FULL_COVERAGE
 from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.nifti_writing import write_nifti
+from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.imaging.scan import Scan
 
 KEPT = "kept"

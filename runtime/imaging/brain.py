@@ -1,17 +1,20 @@
 """Finding the brain in a scan: the one door through which scans reach synthesis, training and calibration."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging import plausibility
-from ptrt.runtime.imaging.foreground import fill_holes, find_foreground, sparse_sample
+from ptrt.runtime.imaging.foreground import fill_holes, find_foreground, sample_step, sparse_sample
 from ptrt.runtime.imaging.geometry import Box, axial_spacing, axial_view, bounding_box
 from ptrt.runtime.imaging.intensity import Levels, brain_levels
 from ptrt.runtime.imaging.scan import Scan, same_grid
-from ptrt.runtime.imaging.stripping import MOST_OTHER_TISSUE, MOST_SPECKS, shows_a_brain, strip
+from ptrt.runtime.imaging.stripping import shows_a_brain, strip
 from ptrt.runtime.imaging.survey import Survey, survey
+from ptrt.runtime.imaging.wrapping import check_not_wrapped
 
 MIN_FURTHER_COVERAGE = 0.2
 PADDING_SHARE = 0.01
@@ -28,6 +31,15 @@ class Brain:
     levels: Levels
     stripped: bool
     """Whether the extractor took skull, scalp or noise away."""
+
+    @cached_property
+    def millilitres(self) -> float:
+        return int(np.count_nonzero(self.mask)) * float(self.spacing.prod()) / 1000
+
+    def places(self) -> np.ndarray:
+        """Some thousands of the brain's voxels, evenly spread, as [z, y, x] in the box."""
+        step = sample_step(self.mask, 40_000)
+        return step * np.argwhere(self.mask[::step, ::step, ::step])
 
     def values(self, slices: slice = slice(None)) -> np.ndarray:
         """A finite float32 copy. A NaN or infinity in the brain becomes the mean of its neighbours."""
@@ -46,11 +58,12 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     """Use the mask if there is one, else the foreground of a clean brain, else the extractor's outline."""
     whole, spacing = axial_view(scan.voxels, scan.affine), axial_spacing(scan.affine)
     plausibility.check_field(scan.name, whole.shape, spacing)
-    plausibility.check_not_wrapped(scan)
+    check_not_wrapped(scan)
     # Compared in the file's own order, which is faster than through a flipped view.
     box, mask = _cropped(axial_view(find_foreground(scan.voxels), scan.affine), scan.name)
     plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
-    seen = survey(whole[box], mask, spacing)
+    surveyed = whole[box], mask, spacing
+    seen = survey(*surveyed)
 
     outlined = None
     if given_mask is None:
@@ -65,25 +78,32 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     if plausibility.exceeds_a_brain(mask, spacing):
         raise InputError(f"{masked_by.name}: the brain mask covers more than a brain; give a tighter one with --mask")
     if shows_a_brain(seen):
-        plausibility.check_upright(scan.name, seen)
+        plausibility.check_upright(scan.name, seen, *surveyed)
 
     return Brain(whole[box], mask, box, spacing, _levels(scan, whole[box], mask), outlined is not None)
 
 
 def brain_within(scan: Scan, first: Brain) -> Brain:
     """What another scan on the same grid shows of that brain. It may have a skull, or cover only a part."""
-    plausibility.check_not_wrapped(scan)
+    check_not_wrapped(scan)
     volume = axial_view(scan.voxels, scan.affine)[first.box]
     mask = axial_view(find_foreground(scan.voxels), scan.affine)[first.box] & first.mask
     if np.mean(sparse_sample(volume)[sparse_sample(first.mask)] == 0) > PADDING_SHARE:
         mask &= volume != 0  # resampling fills what it did not cover with zero, whatever the background was
-    if not np.array_equal(mask, first.mask):
-        mask = fill_holes(mask) & first.mask
-    share = np.count_nonzero(mask) / np.count_nonzero(first.mask)
-    if share < MIN_FURTHER_COVERAGE:
-        raise InputError(f"{scan.name}: covers only {share:.0%} of the first scan's brain; leave it out")
+    if np.array_equal(mask, first.mask) or np.array_equal(mask := fill_holes(mask) & first.mask, first.mask):
+        mask = first.mask
+    else:
+        check_coverage(scan.name, np.count_nonzero(mask) / np.count_nonzero(first.mask))
     plausibility.check_intensities(scan.name, volume, mask)
-    return replace(first, voxels=volume, mask=first.mask if share == 1 else mask, levels=_levels(scan, volume, mask))
+    return replace(first, voxels=volume, mask=mask, levels=_levels(scan, volume, mask))
+
+
+def check_coverage(name: str, share: float) -> None:
+    if share < MIN_FURTHER_COVERAGE:
+        raise InputError(
+            f"{name}: covers only {math.floor(100 * share)}% of the first scan's brain, "
+            f"and a further scan needs {MIN_FURTHER_COVERAGE:.0%}; leave it out"
+        )
 
 
 def _levels(scan: Scan, volume: np.ndarray, mask: np.ndarray) -> Levels:
@@ -118,7 +138,7 @@ def _mask_on_grid(mask: Scan, scan: Scan) -> np.ndarray:
 def _checked_mask(given: Scan, scan: Scan, box: Box, foreground: np.ndarray, seen: Survey) -> np.ndarray:
     """`foreground` is what lies in `box`, and what was surveyed."""
     wanted = _mask_on_grid(given, scan)
-    is_clean = seen.other_tissue <= MOST_OTHER_TISSUE and seen.specks <= MOST_SPECKS
+    is_clean = seen.is_mostly_brain
     if shows_a_brain(seen):
         plausibility.check_mask_fits(given.name, scan.name, wanted[box], seen, is_clean)
     if is_clean:  # a loose mask must not turn the background into tissue

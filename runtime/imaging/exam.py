@@ -1,7 +1,8 @@
 """One person's contrasts, brought onto the voxels of the first. Synthesis, training and calibration all go this way."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -9,17 +10,26 @@ import numpy as np
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import display
-from ptrt.runtime.imaging.alignment import CLEAR_AGREEMENT, LEAST_AGREEMENT, Alignment, alignment
-from ptrt.runtime.imaging.brain import MIN_FURTHER_COVERAGE, Brain, brain_within, find_brain
+from ptrt.runtime.imaging import overlap
+from ptrt.runtime.imaging.alignment import CLEAR_AGREEMENT, Alignment, alignment
+from ptrt.runtime.imaging.brain import Brain, brain_within, check_coverage, find_brain
 from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.scan import Scan, same_grid
+from ptrt.runtime.imaging.scan import Scan
 from ptrt.runtime.imaging.slices import Slices, widest_slices
 
 if TYPE_CHECKING:
     from ptrt.runtime.imaging.registration import Volume
 
-WORTH_RESAMPLING = 1.1  # the gain in agreement
-RIM_MM = 3
+# Once registered, two people agree by up to 0.05 and a mirror image by 0.09. One blurred person can fall to 0.13.
+LEAST_AGREEMENT, SURE_AGREEMENT = 0.1, 0.2
+LEAD_OVER_MIRROR = 1.5
+FULL_COVERAGE = 0.95
+# The contrasts of a published, aligned set lie up to this far apart, and moving them gains nothing.
+TOLERATED_MM = 1.5
+SOME_GAIN, GREAT_GAIN = 1.1, 1.7  # in agreement
+
+Lay = Callable[[Brain], Brain]
+"""Gives what one scan shows of a brain on the first scan's grid."""
 
 
 class Mismatch(InputError):
@@ -28,14 +38,17 @@ class Mismatch(InputError):
 
 class Member(NamedTuple):
     brain: Brain
-    """What the scan shows of the first one's brain, on that one's voxels."""
+    """What the scan shows of the exam's brain, on the first scan's voxels."""
     slices: Slices
+    lay: Lay
     coverage: float = 1.0
     transform: np.ndarray | None = None
     """From a place in the first scan to the same anatomy in this one, in RAS millimetres. None if it was not moved."""
     moved_mm: float = 0.0
     fit: Alignment = Alignment(1.0, True)
     """With the earlier scan that it fits best, as some pairs of contrasts share few edges."""
+    off_grid: float = 0.0
+    """The share of its own brain for which the first scan's grid has no room."""
 
     def moved(self, contrast: str, onto: str) -> list[str]:
         """A note, if it was registered."""
@@ -44,77 +57,101 @@ class Member(NamedTuple):
 
 
 class Exam:
+    """Adding a scan that shows more of the brain replaces `brain`, `grid` and every one of `members`."""
+
     def __init__(self, first: Scan, network: Network, mask: Scan | None = None, threads: int = 1) -> None:
-        self._first, self._threads = first, threads
+        self._first, self._network, self._threads = first, network, threads
         self.brain = find_brain(first, mask, threads)
         self.grid = Grid(first, self.brain, network, threads=threads)
-        self.members = [Member(self.brain, self.grid.slices(self.brain))]
-        self._names = [first.name]
+        self.members = [Member(self.brain, self.grid.slices(self.brain), partial(overlap.reboxed, self.brain))]
+        self._names, self._own_brain = [first.name], self.brain
         self._fixed: Volume | None = None
 
     def add(self, scan: Scan, mask: Scan | None = None) -> Member:
         """Register the scan, unless it lies right already. One that cannot be made to fit is refused.
 
-        `mask` is its own brain mask, which only registration needs.
+        `mask` is its own brain mask, which is needed only to register it or to widen the exam's brain.
         """
-        best = self._member(scan.name, brain_within(scan, self.brain)) if same_grid(scan, self._first) else None
-        if best is None or not best.fit.is_clear:
-            for moved in self._registrations(scan, mask):
-                gain = WORTH_RESAMPLING if best and best.transform is None else 1
-                if best is None or moved.fit.agreement > gain * max(best.fit.agreement, 0):
-                    best = moved
-                confirmed = best.transform is None and best.fit.agreement >= LEAST_AGREEMENT and moved.moved_mm < 3
-                if confirmed or best.fit.agreement >= CLEAR_AGREEMENT:
-                    break
-        if best is None or best.fit.agreement < LEAST_AGREEMENT:
-            raise Mismatch(
-                f"{scan.name}: its anatomy does not line up with that of {self._first.name}, even when registered; "
-                f"check that both are of one person, and that it covers {MIN_FURTHER_COVERAGE:.0%} of that brain"
-            )
-        self.members.append(best)
+        laid, own = overlap.on_grid_of(self._first, scan), None
+        member = None if laid is None else self._member(scan.name, partial(brain_within, laid))
+        if member is None or not member.fit.is_clear:
+            member = self._registered(scan, own := find_brain(scan, mask, self._threads), member)
+        elif overlap.has_more_tissue(scan, member.brain):
+            with suppress(InputError):  # what lies within the first scan's brain has passed its checks
+                own = find_brain(scan, mask, self._threads)
+        self.members.append(member)
         self._names.append(scan.name)
-        return best
+        if own is not None:
+            self._take_in(scan, own)
+        return self.members[-1]
 
-    def _member(self, name: str, brain: Brain) -> Member:
-        brain = _with_rim(brain, self.brain.mask)
-        slices, fits = self.grid.slices(brain), []
-        middle = widest_slices(slices.mask, 3)
+    def _take_in(self, scan: Scan, own: Brain) -> None:
+        """Widen the brain by what the newest member alone shows of it."""
+        member = self.members[-1]
+        lacking, off_grid = overlap.shares_beyond(self._first, self.brain, scan, own, member.transform)
+        self.members[-1] = member._replace(off_grid=off_grid)
+        if lacking > overlap.NEGLIGIBLE_PART:
+            self.brain = overlap.widened(self._first, self.brain, scan, own, member.transform)
+            self.grid = Grid(self._first, self.brain, self._network, threads=self._threads)
+            for index, earlier in enumerate(self.members):
+                brain, slices, _, coverage, *_ = self._laid(earlier.lay)
+                self.members[index] = earlier._replace(brain=brain, slices=slices, coverage=coverage)
+
+    def _laid(self, lay: Lay) -> Member:
+        brain = overlap.with_rim(lay(self.brain), self.brain.mask)
+        coverage = 1.0 if brain.mask is self.brain.mask else brain.millilitres / self.brain.millilitres
+        return Member(brain, self.grid.slices(brain), lay, coverage)
+
+    def _member(self, name: str, lay: Lay) -> Member:
+        member, fits = self._laid(lay), []
+        middle = widest_slices(member.slices.mask, 3)
         for other, other_name in zip(self.members, self._names, strict=True):
-            if np.allclose(slices.centres(middle), other.slices.centres(middle), atol=1e-3):
+            if np.abs(member.slices.centres(middle) - other.slices.centres(middle)).max() < 1e-3:
                 raise InputError(f"{name}: is the same image as {other_name}; give each scan once")
         for other in self.members:
-            fits.append(alignment(other.slices, slices, self.grid.slice_mm))
+            fits.append(alignment(other.slices, member.slices, self.grid.slice_mm))
             if fits[-1].is_clear:
                 break
-        coverage = np.count_nonzero(brain.mask) / np.count_nonzero(self.brain.mask)
-        return Member(brain, slices, coverage, fit=fits[-1] if fits[-1].is_clear else max(fits))
+        return member._replace(fit=fits[-1] if fits[-1].is_clear else max(fits))
 
-    def _registrations(self, scan: Scan, mask: Scan | None) -> Iterator[Member]:
-        """A quick one, and then a wide search."""
-        from ptrt.runtime.imaging import registration  # SimpleITK takes a while to load
+    def _registered(self, scan: Scan, own: Brain, as_it_lies: Member | None) -> Member:
+        from ptrt.runtime.imaging.registration import Volume  # SimpleITK takes a while to load
 
-        self._fixed = fixed = self._fixed or registration.Volume(self._first, self.brain)
-        moving = registration.Volume(scan, find_brain(scan, mask, self._threads))
+        check_coverage(scan.name, own.millilitres / self.brain.millilitres)
+        best, agreement, moving = as_it_lies, as_it_lies.fit.agreement if as_it_lies else 0, Volume.of(scan, own)
         for widely in (False, True):
-            if (transform := registration.find_transform(fixed, moving, self._threads, widely=widely)) is not None:
-                brain = registration.resampled(moving, transform, fixed, self._threads)
-                if np.count_nonzero(brain.mask) >= MIN_FURTHER_COVERAGE * np.count_nonzero(self.brain.mask):
-                    moved_mm = registration.moved_by(transform, fixed)
-                    yield self._member(scan.name, brain)._replace(transform=transform, moved_mm=moved_mm)
+            if found := self._moved(moving, widely=widely):
+                moved, mean_mm = found
+                is_near = as_it_lies is not None and best is as_it_lies and mean_mm <= TOLERATED_MM
+                gain = GREAT_GAIN if is_near else SOME_GAIN if best is as_it_lies else 1
+                if best is None or moved.fit.agreement > gain * max(best.fit.agreement, 0):
+                    best = moved
+                agreement = max(agreement, moved.fit.agreement)
+                if agreement >= (LEAST_AGREEMENT if is_near else CLEAR_AGREEMENT):
+                    break
+        found = self._moved(moving.mirrored()) if agreement < SURE_AGREEMENT else None
+        mirrored = found[0].fit.agreement if found else 0
+        if mirrored > max(CLEAR_AGREEMENT, LEAD_OVER_MIRROR * agreement):
+            raise Mismatch(
+                f"{scan.name}: lines up with {self._first.name} only when mirrored, so one of their headers swaps "
+                "left and right; convert both again from DICOM"
+            )
+        if best is None or agreement < max(LEAST_AGREEMENT, LEAD_OVER_MIRROR * mirrored):
+            raise Mismatch(
+                f"{scan.name}: its anatomy does not line up with that of {self._first.name}, even when registered; "
+                "check that both are of one person, and show the same part of the brain"
+            )
+        check_coverage(scan.name, best.coverage)
+        return best
 
+    def _moved(self, moving: "Volume", *, widely: bool = False) -> tuple[Member, float] | None:
+        """With how far the average place moved, in millimetres. None if the two share too little to tell."""
+        from ptrt.runtime.imaging import registration
 
-def _with_rim(brain: Brain, wanted: np.ndarray) -> Brain:
-    """Two masks of one brain differ by a thin rim. Within each slice, the nearest tissue is continued into it."""
-    if brain.mask is wanted:
-        return brain
-    values, mask, missing = brain.values(), brain.mask.copy(), np.argwhere(wanted & ~brain.mask)
-    missing = missing[np.asarray(brain.mask.any(axis=(1, 2)))[missing[:, 0]]]
-    steps = np.array([[0, 0, 1], [0, 0, -1], [0, 1, 0], [0, -1, 0]])
-    for _ in range(max(1, round(RIM_MM / brain.spacing[1:].max()))):
-        around = tuple(np.moveaxis((missing[:, None] + steps).clip(0, np.subtract(mask.shape, 1)), -1, 0))
-        known = mask[around]
-        reached = known.any(axis=1)
-        at = tuple(missing[reached].T)
-        values[at], mask[at] = (values[around] * known)[reached].sum(axis=1) / known[reached].sum(axis=1), True
-        missing = missing[~reached]
-    return replace(brain, voxels=values, mask=mask)
+        self._fixed = fixed = self._fixed or registration.Volume.of(self._first, self._own_brain)
+        if (transform := registration.find_transform(fixed, moving, self._threads, widely=widely)) is None:
+            return None
+        affine = np.linalg.inv(transform) @ moving.box_affine
+        lay = partial(registration.resampled, moving.brain, affine, self._first, threads=self._threads)
+        member, distances = self._member(moving.name, lay), registration.moved_by(transform, fixed)
+        return member._replace(transform=transform, moved_mm=float(distances.max())), float(distances.mean())

@@ -12,9 +12,13 @@ SECOND_BACKGROUND_SHARE = 0.15
 _SAMPLE_SIZE = 100_000
 
 
+def sample_step(volume: np.ndarray, count: int = _SAMPLE_SIZE) -> int:
+    return max(1, math.ceil((volume.size / count) ** (1 / 3)))
+
+
 def sparse_sample(volume: np.ndarray) -> np.ndarray:
     """An even lattice of about 100,000 voxels."""
-    step = max(1, math.ceil((volume.size / _SAMPLE_SIZE) ** (1 / 3)))
+    step = sample_step(volume)
     return volume[::step, ::step, ::step]
 
 

@@ -1,12 +1,10 @@
 """Refusing scans and masks whose size, values or anatomy cannot be what their files say."""
 
 import numpy as np
-from nibabel.affines import voxel_sizes
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging.extractor.inputs import POSES, SURVEY_MM
-from ptrt.runtime.imaging.foreground import background_value, sparse_sample
-from ptrt.runtime.imaging.scan import Scan
+from ptrt.runtime.imaging.foreground import sparse_sample
 from ptrt.runtime.imaging.stripping import strip
 from ptrt.runtime.imaging.survey import Survey, survey
 
@@ -17,10 +15,10 @@ MIN_LENGTH_MM = 95
 MIN_WIDTH_MM = 30
 MAX_BRAIN_ML = 2700  # masks of brains reach about 2,430 ml, and heads start near 2,960
 MAX_BRAIN_SECTION_CM2 = 300
-SIXTEEN_BITS = 2**16
-LEAST_WRAPS = 8
 IMPOSSIBLE_POSE = 0.005  # the survey's probability that the header is right
+IMPOSSIBLE_POSE_OF_A_HEAD = 0.1
 IMPOSSIBLE_POSE_OF_A_PART = 1e-5  # half a brain can look much like a whole one that lies another way
+SURE_POSE = 0.98
 WHOLE_BRAIN_ML = 1100
 DIRECTIONS = (("up", "down"), ("forward", "backward"), ("right", "left"))
 CLEAN_TOLERANCE, HEAD_TOLERANCE = 0.45, 0.75  # of a cell; in a head, the survey itself is a little off
@@ -55,28 +53,6 @@ def check_intensities(name: str, volume: np.ndarray, mask: np.ndarray) -> None:
         raise InputError(f"{name}: looks like a mask or label map, not an MR image; give the scan itself")
 
 
-def check_not_wrapped(scan: Scan) -> None:
-    """Where values wrap round, neighbours leap from one end of the range to the other. Tissue makes smaller steps."""
-    voxels = scan.voxels
-    if voxels.dtype.itemsize == 1:
-        return
-    low, high = (float(extreme.reduce(voxels, axis=None)) for extreme in (np.fmin, np.fmax))
-    whole = high - low
-    # A range that is even about zero may be a signed one that was rescaled after it wrapped.
-    if not (0.75 * SIXTEEN_BITS < whole < SIXTEEN_BITS or abs(high + low) < 0.2 * whole < np.inf):
-        return
-    background, leaps, strides = background_value(voxels), 0, 0
-    for plane in voxels.transpose(np.argsort(voxel_sizes(scan.affine), kind="stable")[::-1]):  # along the finest axis
-        steps = np.abs(np.diff(np.where(plane == background, np.nan, plane.astype(np.float32))))
-        leaps += int(np.count_nonzero(steps > 0.75 * whole))
-        strides += int(np.count_nonzero(steps > 0.5 * whole))
-    if leaps >= LEAST_WRAPS and 2 * leaps > strides:
-        cause = "unsigned values were stored as signed" if low < 0 else "negative or too large values were stored"
-        raise InputError(
-            f"{scan.name}: its intensities wrap round, as when {cause}; convert it again, to 32-bit floats"
-        )
-
-
 def exceeds_a_brain(mask: np.ndarray, spacing: np.ndarray) -> bool:
     areas_cm2 = np.array([np.count_nonzero(plane) for plane in mask]) * spacing[1] * spacing[2] / 100
     return bool(areas_cm2.sum() * spacing[0] / 10 > MAX_BRAIN_ML or areas_cm2.max() > MAX_BRAIN_SECTION_CM2)
@@ -84,7 +60,11 @@ def exceeds_a_brain(mask: np.ndarray, spacing: np.ndarray) -> bool:
 
 def has_skull(volume: np.ndarray, mask: np.ndarray, spacing: np.ndarray) -> bool:
     """Whether the tissue in this bounding box is more than a brain."""
-    return exceeds_a_brain(mask, spacing) or strip(volume, mask, spacing, survey(volume, mask, spacing)) is not None
+    if exceeds_a_brain(mask, spacing):
+        return True
+    # Some published masks take in a little bone, and those scans must stay usable as ground truth.
+    seen = survey(volume, mask, spacing)
+    return not seen.is_mostly_brain and strip(volume, mask, spacing, seen) is not None
 
 
 def is_adult(mask: np.ndarray, spacing: np.ndarray) -> bool:
@@ -98,13 +78,18 @@ def no_brain(name: str) -> InputError:
     )
 
 
-def check_upright(name: str, seen: Survey) -> None:
-    """Left and right look alike, so only the other two axes can be checked."""
+def check_upright(name: str, seen: Survey, volume: np.ndarray, foreground: np.ndarray, spacing: np.ndarray) -> None:
+    """Takes the arrays that were surveyed. Left and right look alike, so only the other two axes can be checked."""
     poses = seen.poses()
+    order, up, front = POSES[poses.argmax()]
     is_whole = seen.brain.sum() * SURVEY_MM**3 / 1000 >= WHOLE_BRAIN_ML
-    if poses[0] < (IMPOSSIBLE_POSE if is_whole else IMPOSSIBLE_POSE_OF_A_PART):
-        axes, *signs = POSES[poses.argmax()]
-        crown, face = (DIRECTIONS[axis][sign < 0] for axis, sign in zip(axes, signs, strict=False))
+    limit = IMPOSSIBLE_POSE if seen.is_mostly_brain else IMPOSSIBLE_POSE_OF_A_HEAD
+    is_wrong = poses[0] < (limit if is_whole else IMPOSSIBLE_POSE_OF_A_PART)
+    if not is_wrong and is_whole and poses.argmax() and order == POSES[0][0]:
+        # A flipped head is also surveyed badly, so it gets a second look the other way round. No tilt passes for a flip.
+        is_wrong = survey(volume[::up, ::front], foreground[::up, ::front], spacing).poses()[0] > SURE_POSE
+    if is_wrong:
+        crown, face = (DIRECTIONS[axis][sign < 0] for axis, sign in zip(order, (up, front), strict=False))
         raise InputError(
             f"{name}: the anatomy contradicts the header, by which the top of the head points {crown} and the face "
             f"{face}; correct its orientation, or convert it again from DICOM"

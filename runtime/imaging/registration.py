@@ -1,7 +1,8 @@
 """Moving one brain rigidly onto another, with SimpleITK."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,29 +35,53 @@ COARSE, MIDDLE, FINE = (
 SCOUT = MIDDLE._replace(samples=2500, first_step_mm=4, last_step_mm=0.5)
 
 
+@dataclass(frozen=True)
 class Volume:
     """A brain in the world, at each level's resolution."""
 
-    def __init__(self, scan: Scan, brain: Brain) -> None:
-        self.name, self.brain = scan.name, brain
-        self.box_affine = box_affine(scan.affine, scan.voxels.shape, brain.box)
-        # Empty space is evidence only where the scanner looked.
-        field, wanted = axial_view(scan.voxels, scan.affine).shape, np.ceil(MARGIN_MM / brain.spacing).astype(int)
+    name: str
+    brain: Brain
+    box_affine: np.ndarray
+    margins: list[tuple[int, int]]
+    """Of empty space around the box, which is evidence only where the scanner looked."""
+
+    @classmethod
+    def of(cls, scan: Scan, brain: Brain) -> "Volume":
+        field, wanted = (
+            axial_view(scan.voxels, scan.affine).shape,
+            np.ceil(MARGIN_MM / brain.spacing - 1e-3).astype(int),
+        )
         margins = [
             (min(n, side.start), min(n, end - side.stop)) for n, side, end in zip(wanted, brain.box, field, strict=True)
         ]
-        scores = (brain.values() - brain.levels.mean) / np.float32(brain.levels.deviation)
-        affine = self.box_affine @ from_matvec(np.eye(3), [-before for before, _ in reversed(margins)])
-        values, mask = (
-            _image(np.pad(volume, margins), affine)
-            for volume in (scores.clip(-3, 3) * brain.mask, brain.mask.view("u1"))
-        )
-        self.levels = {level.voxel_mm: _coarsened(values, mask, level) for level in (COARSE, MIDDLE, FINE)}
+        return cls(scan.name, brain, _settled(box_affine(scan.affine, scan.voxels.shape, brain.box)), margins)
+
+    def mirrored(self) -> "Volume":
+        flip = from_matvec(np.diag([-1, 1, 1]), [self.brain.mask.shape[2] - 1, 0, 0])
+        return replace(self, box_affine=self.box_affine @ flip)
+
+    @cached_property
+    def levels(self) -> dict[float, tuple[Any, Any]]:
+        brain, scores = self.brain, self.brain.values()
+        scores -= brain.levels.mean
+        scores /= np.float32(brain.levels.deviation)
+        np.multiply(scores.clip(-3, 3, out=scores), brain.mask, out=scores)
+        affine = self.box_affine @ from_matvec(np.eye(3), [-before for before, _ in reversed(self.margins)])
+        scores = np.pad(scores, self.margins)
+        values = _image(scores, affine)
+        scores[...] = np.pad(brain.mask, self.margins)  # a fine scan's copies are most of the memory that ptrt needs
+        mask = _image(scores, affine)
+        del scores
+        return {level.voxel_mm: _coarsened(values, mask, level) for level in (COARSE, MIDDLE, FINE)}
 
     def points(self) -> np.ndarray:
         """Some places in the brain, in millimetres."""
-        step = max(1, round((self.brain.mask.size / 20_000) ** (1 / 3)))
-        return apply_affine(self.box_affine, step * np.argwhere(self.brain.mask[::step, ::step, ::step])[:, ::-1])
+        return apply_affine(self.box_affine, self.brain.places()[:, ::-1])
+
+
+def _settled(affine: np.ndarray) -> np.ndarray:
+    """Rounded to about 0.01 mm. Two converters' headers differ in their last digits, and so would the search's path."""
+    return from_matvec(np.round(affine[:3, :3] * 2**13) / 2**13, np.round(affine[:3, 3] * 2**6) / 2**6)
 
 
 def find_transform(fixed: Volume, moving: Volume, threads: int = 1, *, widely: bool = False) -> np.ndarray | None:
@@ -75,6 +100,7 @@ def find_transform(fixed: Volume, moving: Volume, threads: int = 1, *, widely: b
     if widely:
         turns = TRIAL_TURN * np.concatenate([np.eye(3), -np.eye(3)])
         trials = [(turn, shift, [SCOUT]) for turn in turns for shift in (as_it_lies, centred)]
+    _ = fixed.levels, moving.levels  # made once, before the threads want them
     starts = [itk.Euler3DTransform(centre, *turn, shift) for turn, shift, _ in trials]
     with ThreadPoolExecutor(threads) as pool:
         costs = list(pool.map(lambda start, trial: _refine(fixed, moving, start, *trial[2]), starts, trials))
@@ -114,43 +140,41 @@ def _refine(fixed: Volume, moving: Volume, transform: Any, *levels: Level) -> fl
     return float(method.GetMetricValue() * (method.GetMetricNumberOfValidPoints() / wanted) ** 2)
 
 
-def moved_by(transform: np.ndarray, fixed: Volume) -> float:
-    """The furthest that it takes any part of the brain, in millimetres."""
+def moved_by(transform: np.ndarray, fixed: Volume) -> np.ndarray:
+    """How far it takes some places in the brain, in millimetres."""
     points = fixed.points()
-    return float(np.linalg.norm(apply_affine(transform, points) - points, axis=1).max())
+    return np.linalg.norm(apply_affine(transform, points) - points, axis=1)
 
 
-def resampled(moving: Volume, transform: np.ndarray, fixed: Volume, threads: int = 1) -> Brain:
-    """What the moving scan shows of the fixed brain, on that brain's voxels."""
-    brain, onto = moving.brain, _image(np.zeros(fixed.brain.mask.shape, np.uint8), fixed.box_affine)
-    affine = np.linalg.inv(transform) @ moving.box_affine
+def resampled(brain: Brain, affine: np.ndarray, first: Scan, onto: Brain, threads: int = 1) -> Brain:
+    """What a brain shows of `onto`, on the first scan's voxels. `affine` places its box in that scan's world."""
+    onto_affine = _settled(box_affine(first.affine, first.voxels.shape, onto.box))
+    reference = _image(np.zeros(onto.mask.shape, np.uint8), onto_affine)
     # Around the median, tissue fades to typical tissue at the mask's edge, and not to black.
     values = _image((brain.values() - np.float32(brain.levels.median)) * brain.mask, affine)
-    mask = _image(brain.mask.view(np.uint8), affine)
     # Voxels that are much finer than the fixed ones are averaged first, as the scanner would have.
-    extents = np.abs(np.linalg.solve(affine[:3, :3], fixed.box_affine[:3, :3])).max(axis=1)
+    extents = np.abs(np.linalg.solve(affine[:3, :3], onto_affine[:3, :3])).max(axis=1)
     if (radii := ((extents - 0.5) // 2).clip(min=0).astype(int)).any():
         values = itk.Mean(values, radii.tolist())
 
     def sampled(image: Any, interpolator: int) -> np.ndarray:
         resampler = itk.ResampleImageFilter()
         resampler.SetNumberOfThreads(threads)
-        resampler.SetReferenceImage(onto)
+        resampler.SetReferenceImage(reference)
         resampler.SetInterpolator(interpolator)
         return itk.GetArrayFromImage(resampler.Execute(image))
 
-    voxels, inside = sampled(values, itk.sitkBSpline2), sampled(mask, itk.sitkNearestNeighbor).view(bool)
-    voxels, inside = voxels + np.float32(brain.levels.median), inside & fixed.brain.mask
-    return replace(
-        fixed.brain, voxels=voxels, mask=inside, levels=brain_levels(voxels, inside), stripped=brain.stripped
-    )
+    voxels = sampled(values, itk.sitkBSpline2)
+    voxels += np.float32(brain.levels.median)
+    inside = sampled(_image(brain.mask.view(np.uint8), affine), itk.sitkNearestNeighbor).view(bool) & onto.mask
+    return replace(onto, voxels=voxels, mask=inside, levels=brain_levels(voxels, inside), stripped=brain.stripped)
 
 
 def _coarsened(values: Any, mask: Any, level: Level) -> tuple[Any, Any]:
     """The image and the mask of its voxels that lie wholly in tissue."""
     sides = zip(values.GetSpacing(), values.GetSize(), strict=True)
     factors = [int(np.clip(round(level.voxel_mm / mm - 0.01), 1, max(1, count // 4))) for mm, count in sides]
-    share = itk.BinShrink(itk.Cast(mask, itk.sitkFloat32), factors)
+    share = itk.BinShrink(mask, factors)
     # Without a step at the outline, nothing pulls a scan towards its own mask's edge.
     return itk.BinShrink(values, factors) + share * (0 if level.tissue_only else 4), share > 0.9
 

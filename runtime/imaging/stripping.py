@@ -2,22 +2,21 @@
 
 import numpy as np
 
-from ptrt.runtime.imaging import cells
+from ptrt.runtime.imaging import cells, rims
 from ptrt.runtime.imaging.extractor import networks
 from ptrt.runtime.imaging.extractor.inputs import OUTLINE_MM, PRIOR_LIMIT, outline_input
 from ptrt.runtime.imaging.foreground import fill_holes, sparse_sample
 from ptrt.runtime.imaging.geometry import bounding_box, resample
-from ptrt.runtime.imaging.survey import Survey
+from ptrt.runtime.imaging.survey import MOST_OTHER_TISSUE, MOST_SPECKS, Survey
 
-MOST_OTHER_TISSUE = 0.12  # of a clean brain's foreground: published masks differ by up to 2 mm all round
+SOME_OTHER_TISSUE = 0.03  # of the foreground; 19 in 20 published scans have under 0.002
 SURELY_A_HEAD = 0.3  # of the foreground, removed
 LEAST_UNLIKE_BRAIN = 0.5
-MOST_SPECKS = 0.003
+ALL_DARK = 0.85
 LEAST_BRAIN_CELLS = 20
 MOST_UNSURE_SHARE = 0.8
 LEAST_PART = 0.05  # of the largest; a low slab shows the temporal lobes apart from the cerebellum
 MARGIN_CELLS = 2
-LEAST_NEIGHBOURS = 3  # a voxel with fewer is a speck of noise on the surface
 ODDS = np.linspace(-8, 8, 65)
 SHADES = 64
 SETTLING_ROUNDS = 10
@@ -38,23 +37,25 @@ def strip(
 ) -> np.ndarray | None:
     """The brain's mask, which is empty if there is no brain. None if the foreground is a clean brain already."""
     is_speckled = seen.specks > MOST_SPECKS
-    if seen.other_tissue <= MOST_OTHER_TISSUE and not is_speckled:
-        return None
+    if seen.other_tissue <= SOME_OTHER_TISSUE and not is_speckled:
+        return rims.without_bright_rim(volume, foreground, spacing)
     if not shows_a_brain(seen):
-        return np.zeros_like(foreground)
+        return None if seen.is_mostly_brain else np.zeros_like(foreground)
     mask = outline(volume, foreground, spacing, seen, threads)
-    return mask if is_speckled or _removes_other_tissue(mask, volume, foreground) else None
-
-
-def _removes_other_tissue(mask: np.ndarray, volume: np.ndarray, foreground: np.ndarray) -> bool:
-    """Bone, fat and noise are darker or brighter than brain. A shell that is neither is an unusual brain's cortex."""
     values, inside, tissue = map(sparse_sample, (volume, mask, foreground))
     kept, removed = values[tissue & inside], values[tissue > inside]
     share = removed.size / max(kept.size + removed.size, 1)
-    if not MOST_OTHER_TISSUE < share < SURELY_A_HEAD:
-        return share > MOST_OTHER_TISSUE
-    low, high = np.percentile(kept, [5, 99])
-    return bool(np.mean((removed < low) | (removed > high)) > LEAST_UNLIKE_BRAIN)
+    if is_speckled or share >= SURELY_A_HEAD:
+        return mask
+    if share <= SOME_OTHER_TISSUE:
+        return None
+    # Bone, fat and noise are darker or brighter than brain. A shell that is neither is an unusual brain's cortex.
+    low, high = np.percentile(kept, 5), rims.brightest_tissue(volume, mask & foreground, spacing)
+    if np.mean(removed > high) > LEAST_UNLIKE_BRAIN:
+        return rims.without_bright_piece(volume, foreground, mask, high, spacing)
+    if share <= MOST_OTHER_TISSUE and np.mean(removed < low) > ALL_DARK:
+        return None  # the fluid and dura that a generous mask takes in, and that the model has learnt
+    return mask if np.mean((removed < low) | (removed > high)) > LEAST_UNLIKE_BRAIN else None
 
 
 def outline(volume: np.ndarray, foreground: np.ndarray, spacing: np.ndarray, seen: Survey, threads: int) -> np.ndarray:
@@ -82,7 +83,7 @@ def outline(volume: np.ndarray, foreground: np.ndarray, spacing: np.ndarray, see
 
     settled = _settled(odds, volume, foreground, low, min(high, low + 4 * median * (high - low)))
     mask = np.zeros(sides, bool)
-    mask[box] = fill_holes(cells.neighbours(settled) >= LEAST_NEIGHBOURS)
+    mask[box] = rims.tidied(settled)
     return mask
 
 

@@ -9,6 +9,9 @@ from ptrt.runtime.imaging.extractor import networks
 from ptrt.runtime.imaging.extractor.inputs import SURVEY_MM, compass_input, survey_input
 from ptrt.runtime.imaging.foreground import fill_holes
 
+MOST_OTHER_TISSUE = 0.12  # of the foreground: published masks differ by up to 2 mm all round
+MOST_SPECKS = 0.003
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -29,6 +32,10 @@ class Survey:
         """The share of the foreground that lies away from any solid tissue, as the peaks of noise do."""
         away = neighbours(self.coverage < 0.5) == 6
         return float(self.coverage[away].sum() / max(self.coverage.sum(), 1e-6))
+
+    @property
+    def is_mostly_brain(self) -> bool:
+        return self.other_tissue <= MOST_OTHER_TISSUE and self.specks <= MOST_SPECKS
 
     def poses(self) -> np.ndarray:
         """The probability of each of `POSES`."""

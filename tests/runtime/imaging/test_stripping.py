@@ -23,7 +23,7 @@ from ptrt.runtime.imaging.brain import brain_within, find_brain
 from ptrt.runtime.imaging.extractor import networks
 from ptrt.runtime.imaging.extractor.inputs import POSES
 from ptrt.runtime.imaging.geometry import axial_view
-from ptrt.runtime.imaging.plausibility import check_not_wrapped
+from ptrt.runtime.imaging.wrapping import check_not_wrapped
 
 AFFINE = np.diag([2, 2, 2, 1.0])
 
