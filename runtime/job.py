@@ -1,6 +1,8 @@
 """One subject's scans, checked and placed on the model's grid, and the passes that make a contrast from them."""
 
+import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
@@ -118,13 +120,21 @@ def prepare_job(
         with timings.of("prepare"):
             if outvoting := _outvoting([source.scan for source in sources], exam, network, threads):
                 members, leader = outvoting, identities[1]
+    grid, brain = exam.grid, exam.brain
+    del exam
+    if any(member.transform is not None for member in members):
+        _release_memory()
     scans = (
-        Placed(
-            source, own, member.slices, member.coverage, member.moved(own.contrast, leader.contrast), member.off_grid
-        )
-        for source, own, member in zip(sources, identities, members, strict=True)
+        Placed(source, own, one.slices, one.coverage, one.moved(own.contrast, leader.contrast), one.off_grid)
+        for source, own, one in zip(sources, identities, members, strict=True)
     )
-    return Job(tuple(scans), exam.grid, exam.brain.stripped, round(exam.brain.millilitres, 1), timings)
+    return Job(tuple(scans), grid, brain.stripped, round(brain.millilitres, 1), timings)
+
+
+def _release_memory() -> None:
+    """glibc keeps what registration freed, in pieces too small for the network's arrays."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _outvoting(scans: list[Scan], exam: Exam, network: Network, threads: int) -> list[Member] | None:
@@ -133,8 +143,6 @@ def _outvoting(scans: list[Scan], exam: Exam, network: Network, threads: int) ->
     if not all(share_a_mask(first, scan) for scan in (second, *rest)):
         return None
     other = Exam(second, network, threads=threads)
-    if not np.array_equal(other.brain.mask, exam.brain.mask) or any(
-        other.add(one).transform is not None for one in rest
-    ):
-        return None
-    return [other.add(first), *other.members[:-1]]
+    if np.array_equal(other.brain.mask, exam.brain.mask) and all(other.add(one).transform is None for one in rest):
+        return [other.add(first), *other.members[:-1]]
+    return None

@@ -54,8 +54,11 @@ def brightness(values: np.ndarray, foreground: np.ndarray, low: float, high: flo
     """From 0, for the background and the darkest tissue, to 1. Always finite."""
     precise: type = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
     with np.errstate(over="ignore", invalid="ignore"):
-        scaled = ((values.astype(precise) - low) / (high - low)).clip(0, 1)
-    return np.where(foreground, scaled, 0).astype(np.float32, copy=False)
+        scaled: np.ndarray = values.astype(precise)
+        scaled -= low
+        scaled /= high - low
+    np.copyto(scaled, 0, where=~foreground)
+    return scaled.clip(0, 1, out=scaled).astype(np.float32, copy=False)
 
 
 def neighbours(mask: np.ndarray) -> np.ndarray:

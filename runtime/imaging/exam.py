@@ -20,7 +20,7 @@ from ptrt.runtime.imaging.slices import Slices, widest_slices
 if TYPE_CHECKING:
     from ptrt.runtime.imaging.registration import Volume
 
-# Once registered, two people agree by up to 0.05 and a mirror image by 0.09. One blurred person can fall to 0.13.
+# Once registered, two people agree by up to 0.06 and a mirror image by 0.1. One blurred person can fall to 0.13.
 LEAST_AGREEMENT, SURE_AGREEMENT = 0.1, 0.2
 LEAD_OVER_MIRROR = 1.5
 FULL_COVERAGE = 0.95

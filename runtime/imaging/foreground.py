@@ -10,6 +10,7 @@ HALO_LEVEL = 0.04  # of typical tissue: spline ringing and the noise in air stay
 HALO_SHARE = 0.08  # of the non-background voxels; no brain has so many that faint
 SECOND_BACKGROUND_SHARE = 0.15
 _SAMPLE_SIZE = 100_000
+_BITS = np.packbits(np.eye(8, dtype=bool))
 
 
 def sample_step(volume: np.ndarray, count: int = _SAMPLE_SIZE) -> int:
@@ -33,15 +34,15 @@ def background_value(volume: np.ndarray) -> float:
 
 def find_foreground(volume: np.ndarray) -> np.ndarray:
     """Finite voxels that differ from the background, less any faint halo that interpolation or noise left."""
-    background = background_value(volume)
+    background, sample = background_value(volume), np.copy(sparse_sample(volume))
     if math.isnan(background):
         mask = np.isfinite(volume)
     else:
-        mask = _beyond_halo(volume, background)
+        mask = _beyond_halo(volume, sample, background)
         if volume.dtype.kind == "f":
             mask &= np.isfinite(volume)
     # Padding may surround a box with a background of its own.
-    sample = sparse_sample(volume)[sparse_sample(mask)]
+    sample = sample[sparse_sample(mask)]
     values, counts = np.unique(sample, return_counts=True)
     if values.size > 1 and counts.max() > SECOND_BACKGROUND_SHARE * sample.size:
         inner = values[counts.argmax()]
@@ -50,9 +51,8 @@ def find_foreground(volume: np.ndarray) -> np.ndarray:
     return mask
 
 
-def _beyond_halo(volume: np.ndarray, background: float) -> np.ndarray:
-    offsets = sparse_sample(volume).astype(float).ravel() - background
-    offsets = offsets[np.isfinite(offsets) & (offsets != 0)]
+def _beyond_halo(volume: np.ndarray, sample: np.ndarray, background: float) -> np.ndarray:
+    offsets = sample[np.isfinite(sample) & (sample != volume.dtype.type(background))].astype(float) - background
     if offsets.size:
         sizes = np.abs(offsets)
         tissue = offsets[sizes >= 0.1 * np.percentile(sizes, 99.5)]
@@ -65,23 +65,34 @@ def _beyond_halo(volume: np.ndarray, background: float) -> np.ndarray:
 
 
 def fill_holes(mask: np.ndarray) -> np.ndarray:
-    """Add the background voxels that tissue encloses: dark fluid rounded to zero, or a stray NaN."""
-    # Most of the outside is in plain sight along z or y. That leaves few voxels for the flood fill.
-    hidden = np.pad(~mask, 1)
+    """Add the background voxels that tissue encloses: dark fluid rounded to zero, or a stray NaN. It may be no copy."""
+    # Most of the outside is in plain sight along z or y, which is quick to see 64 voxels at a time.
+    width = mask.shape[2]
+    packed = np.zeros((*mask.shape[:2], (width // 64 + 1) * 8), np.uint8)  # each row ends in background
+    packed[..., : (width + 7) // 8] = np.packbits(mask, axis=2)
+    words = packed.view(np.uint64)
+    unseen = ~words
     for axis in (0, 1):
-        for step in (1, -1):
-            planes, doubtful = (np.moveaxis(array, axis, 0)[::step] for array in (mask, hidden[1:-1, 1:-1, 1:-1]))
-            passed_tissue = np.zeros(planes.shape[1:], bool)
-            for plane, doubt in zip(planes, doubtful, strict=True):
-                doubt &= passed_tissue
-                passed_tissue |= plane
-    filled = np.pad(mask, 1) | hidden
-    flat_hidden, flat_filled = hidden.reshape(-1), filled.reshape(-1)
-    neighbours = np.array([sign * stride for stride in hidden.strides for sign in (1, -1)])
-    front = np.flatnonzero(flat_hidden)
-    front = front[~flat_filled[front[:, None] + neighbours].all(axis=1)]
+        planes = np.ascontiguousarray(words.swapaxes(0, axis))
+        before, after = planes.copy(), planes.copy()
+        for index in range(1, len(planes)):
+            before[index] |= before[index - 1]
+            after[-1 - index] |= after[-index]
+        unseen &= (before & after).swapaxes(0, axis)
+    hidden, filled = (bits.view(np.uint8).ravel() for bits in (unseen, unseen | words))
+    # That leaves few voxels for the flood fill.
+    row, some = 8 * packed.shape[2], np.flatnonzero(hidden != 0)
+    neighbours = np.array([sign * stride for stride in (1, row, row * mask.shape[1]) for sign in (1, -1)])
+    front = (8 * some[:, None] + np.arange(8)).ravel()[np.unpackbits(hidden[some]).view(bool)]
+    front = front[~_are_set(filled, front[:, None] + neighbours).all(axis=1)]
     while front.size:
-        flat_hidden[front] = flat_filled[front] = False
+        np.bitwise_xor.at(hidden, front >> 3, _BITS[front & 7])
         around = (front[:, None] + neighbours).ravel()
-        front = np.unique(around[flat_hidden[around]])
-    return filled[1:-1, 1:-1, 1:-1]
+        front = np.unique(around[_are_set(hidden, around)])
+    if not hidden.any():
+        return mask
+    return np.unpackbits(packed | hidden.reshape(packed.shape), axis=2, count=width).view(bool)
+
+
+def _are_set(packed: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    return packed[bits >> 3] & _BITS[bits & 7] != 0

@@ -88,18 +88,18 @@ def with_rim(brain: Brain, wanted: np.ndarray) -> Brain:
     """Two masks of one brain differ by a thin rim. Within each slice, the nearest tissue is continued into it."""
     if brain.mask is wanted:
         return brain
-    values, mask = brain.values(), brain.mask.copy()
-    steps = np.array([[0, 1], [0, -1], [1, 0], [-1, 0]])
-    for plane, known_here, wanted_here in zip(values, mask, wanted, strict=True):
-        missing = np.argwhere(wanted_here & ~known_here & known_here.any())
-        for _ in range(max(1, round(RIM_MM / brain.spacing[1:].max())) if missing.size else 0):
-            around = tuple(np.moveaxis((missing[:, None] + steps).clip(0, np.subtract(plane.shape, 1)), -1, 0))
-            known = known_here[around]
-            reached = known.any(axis=1)
-            at = tuple(missing[reached].T)
-            plane[at], known_here[at] = (plane[around] * known)[reached].sum(axis=1) / known[reached].sum(axis=1), True
-            missing = missing[~reached]
-    return replace(brain, voxels=values, mask=mask)
+    values, mask, lacking = brain.values(), brain.mask.copy(), wanted > brain.mask
+    lacking[~np.asarray(mask.any(axis=(1, 2)))] = False
+    missing = np.transpose(np.unravel_index(np.flatnonzero(lacking), mask.shape))
+    steps = np.array([[0, 0, 1], [0, 0, -1], [0, 1, 0], [0, -1, 0]])
+    for _ in range(max(1, round(RIM_MM / brain.spacing[1:].max()))):
+        around = tuple(np.moveaxis((missing[:, None] + steps).clip(0, np.subtract(mask.shape, 1)), -1, 0))
+        known = mask[around]
+        reached = known.any(axis=1)
+        at = tuple(missing[reached].T)
+        values[at], mask[at] = (values[around] * known)[reached].sum(axis=1) / known[reached].sum(axis=1), True
+        missing = missing[~reached]
+    return replace(brain, voxels=values, mask=wanted if np.array_equal(mask, wanted) else mask)
 
 
 def _index_map(scan: Scan, box: Box, first: Scan, transform: np.ndarray | None = None) -> np.ndarray:

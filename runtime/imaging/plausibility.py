@@ -86,7 +86,7 @@ def check_upright(name: str, seen: Survey, volume: np.ndarray, foreground: np.nd
     limit = IMPOSSIBLE_POSE if seen.is_mostly_brain else IMPOSSIBLE_POSE_OF_A_HEAD
     is_wrong = poses[0] < (limit if is_whole else IMPOSSIBLE_POSE_OF_A_PART)
     if not is_wrong and is_whole and poses.argmax() and order == POSES[0][0]:
-        # A flipped head is also surveyed badly, so it gets a second look the other way round. No tilt passes for a flip.
+        # A flipped head is also surveyed badly, so it gets a second look the other way round.
         is_wrong = survey(volume[::up, ::front], foreground[::up, ::front], spacing).poses()[0] > SURE_POSE
     if is_wrong:
         crown, face = (DIRECTIONS[axis][sign < 0] for axis, sign in zip(order, (up, front), strict=False))

@@ -15,6 +15,7 @@ from ptrt.runtime.imaging.intensity import brain_levels
 from ptrt.runtime.imaging.scan import Scan
 
 MARGIN_MM = 16
+OUTLINE_MM = 4.2
 TRIAL_TURN = np.radians(11)
 
 
@@ -47,10 +48,8 @@ class Volume:
 
     @classmethod
     def of(cls, scan: Scan, brain: Brain) -> "Volume":
-        field, wanted = (
-            axial_view(scan.voxels, scan.affine).shape,
-            np.ceil(MARGIN_MM / brain.spacing - 1e-3).astype(int),
-        )
+        field = axial_view(scan.voxels, scan.affine).shape
+        wanted = np.ceil(MARGIN_MM / brain.spacing - 1e-3).astype(int)
         margins = [
             (min(n, side.start), min(n, end - side.stop)) for n, side, end in zip(wanted, brain.box, field, strict=True)
         ]
@@ -62,16 +61,21 @@ class Volume:
 
     @cached_property
     def levels(self) -> dict[float, tuple[Any, Any]]:
-        brain, scores = self.brain, self.brain.values()
-        scores -= brain.levels.mean
-        scores /= np.float32(brain.levels.deviation)
-        np.multiply(scores.clip(-3, 3, out=scores), brain.mask, out=scores)
-        affine = self.box_affine @ from_matvec(np.eye(3), [-before for before, _ in reversed(self.margins)])
-        scores = np.pad(scores, self.margins)
-        values = _image(scores, affine)
-        scores[...] = np.pad(brain.mask, self.margins)  # a fine scan's copies are most of the memory that ptrt needs
-        mask = _image(scores, affine)
-        del scores
+        """Small voxels are merged slice by slice, since copies of a fine scan would fill the memory."""
+        brain, factors = self.brain, _factors(self.brain.spacing, self.brain.mask.shape, FINE)
+        counts, margins = brain.mask.shape // factors, np.array(self.margins) // factors[:, None]
+        volumes = np.zeros((2, *(counts + margins.sum(axis=1))), np.float32)
+        inner = volumes[(slice(None), *map(slice, margins[:, 0], margins[:, 0] + counts))]
+        for z in range(counts[0]):
+            part = slice(z * factors[0], (z + 1) * factors[0])
+            scores = ((brain.values(part) - brain.levels.mean) / np.float32(brain.levels.deviation)).clip(-3, 3)
+            both = np.stack([scores * brain.mask[part], brain.mask[part]]) / np.float32(factors.prod())
+            for dz, dy, dx in np.ndindex(*factors):
+                inner[:, z] += both[:, dz, dy :: factors[1], dx :: factors[2]][:, : counts[1], : counts[2]]
+        corner = (factors - 1) / 2 - margins[:, 0] * factors
+        affine = self.box_affine @ from_matvec(np.diag(factors[::-1]), corner[::-1])
+        values, mask = (_image(volume, affine) for volume in volumes)
+        del volumes, inner
         return {level.voxel_mm: _coarsened(values, mask, level) for level in (COARSE, MIDDLE, FINE)}
 
     def points(self) -> np.ndarray:
@@ -115,6 +119,9 @@ def _refine(fixed: Volume, moving: Volume, transform: Any, *levels: Level) -> fl
     """Improve the transform in place, and return the mutual information, negated and weighed by the overlap."""
     for level in levels:
         (still, still_mask), (moved, moved_mask) = fixed.levels[level.voxel_mm], moving.levels[level.voxel_mm]
+        if level is FINE:  # at the outline, tissue is blurred with whatever each scan shows beyond it
+            radii = [int(OUTLINE_MM / mm) for mm in still.GetSpacing()]
+            still_mask = itk.BinaryErode(still_mask, radii, itk.sitkCross)
         method, share = itk.ImageRegistrationMethod(), 1.0
         method.SetNumberOfThreads(1)  # sums in another order would give another answer
         method.SetNumberOfWorkUnits(1)
@@ -165,6 +172,7 @@ def resampled(brain: Brain, affine: np.ndarray, first: Scan, onto: Brain, thread
         return itk.GetArrayFromImage(resampler.Execute(image))
 
     voxels = sampled(values, itk.sitkBSpline2)
+    del values
     voxels += np.float32(brain.levels.median)
     inside = sampled(_image(brain.mask.view(np.uint8), affine), itk.sitkNearestNeighbor).view(bool) & onto.mask
     return replace(onto, voxels=voxels, mask=inside, levels=brain_levels(voxels, inside), stripped=brain.stripped)
@@ -172,11 +180,16 @@ def resampled(brain: Brain, affine: np.ndarray, first: Scan, onto: Brain, thread
 
 def _coarsened(values: Any, mask: Any, level: Level) -> tuple[Any, Any]:
     """The image and the mask of its voxels that lie wholly in tissue."""
-    sides = zip(values.GetSpacing(), values.GetSize(), strict=True)
-    factors = [int(np.clip(round(level.voxel_mm / mm - 0.01), 1, max(1, count // 4))) for mm, count in sides]
-    share = itk.BinShrink(mask, factors)
+    if level is not FINE:
+        factors = _factors(np.array(values.GetSpacing()), values.GetSize(), level).tolist()
+        values, mask = itk.BinShrink(values, factors), itk.BinShrink(mask, factors)
     # Without a step at the outline, nothing pulls a scan towards its own mask's edge.
-    return itk.BinShrink(values, factors) + share * (0 if level.tissue_only else 4), share > 0.9
+    return values if level.tissue_only else values + 4 * mask, mask > 0.9
+
+
+def _factors(spacing: np.ndarray, shape: tuple[int, ...], level: Level) -> np.ndarray:
+    """How many voxels make one of the level's, along each axis."""
+    return np.round(level.voxel_mm / spacing - 0.01).astype(int).clip(1, (np.array(shape) // 4).clip(min=1))
 
 
 def _image(voxels: np.ndarray, affine: np.ndarray) -> Any:

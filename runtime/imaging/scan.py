@@ -23,6 +23,8 @@ class Scan:
 
 def same_grid(a: Scan, b: Scan) -> bool:
     """Whether their voxels coincide in the world, in whatever axis order each is stored."""
+    if a.voxels.shape == b.voxels.shape and np.array_equal(a.affine, b.affine):
+        return True
     same_shape = axial_view(a.voxels, a.affine).shape == axial_view(b.voxels, b.affine).shape
     return same_shape and np.allclose(_corners(a), _corners(b), atol=0.1 * axial_spacing(a.affine).min())
 

@@ -1,6 +1,7 @@
 """A first look at a scan, in 6 mm cells: how much of it is brain, where, and which way up."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,12 +23,12 @@ class Survey:
     shown: np.ndarray
     """What the network was shown."""
 
-    @property
+    @cached_property
     def other_tissue(self) -> float:
         """The share of the foreground that is probably not brain: skull, scalp or noise."""
         return float(self.coverage[2 * self.brain < self.coverage].sum() / max(self.coverage.sum(), 1e-6))
 
-    @property
+    @cached_property
     def specks(self) -> float:
         """The share of the foreground that lies away from any solid tissue, as the peaks of noise do."""
         away = neighbours(self.coverage < 0.5) == 6

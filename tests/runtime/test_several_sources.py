@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from phantoms import AXIS_ORDERS, phantom, tissue_map
+from phantoms import AXIS_ORDERS, coarse, phantom, tissue_map
 from PIL import Image
 from scipy import ndimage
 
@@ -17,6 +17,7 @@ from ptrt.runtime import InputError, OutputError
 from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task
+from ptrt.runtime.formats.sources import read_source
 
 pytestmark = pytest.mark.plain_install
 
@@ -94,6 +95,23 @@ def test_where_the_leading_source_ends_the_others_make_the_rest(t2_from, expecte
     assert np.array_equal(made[..., 8:], t2_from("flair").image.get_fdata()[..., 8:])
     assert compare(expected, made, BRAIN & (np.arange(BRAIN.shape[2]) < 7)).decibels > 28
     assert any("the T1 covers 6" in note for note in result.notes)
+
+
+def test_a_slab_given_first_gives_the_whole_brain_or_says_that_its_grid_cannot(synthesizer, t2_from):
+    slab, options = changed("t1", lambda voxels: voxels * (np.arange(14) < 8)), {"others": {"flair": SCANS["flair"]}}
+    made = synthesizer.run(slab, source="t1", **options).image.get_fdata()
+    assert np.array_equal(made > 0, BRAIN)
+    assert np.array_equal(made[..., 8:], t2_from("flair").image.get_fdata()[..., 8:])
+    notes = synthesizer.run(slab.slicer[:, :, :8], source="t1", **options).notes
+    assert any("the result's grid holds only 6" in note for note in notes)
+
+
+def test_in_a_set_with_one_mask_a_first_scan_that_alone_is_out_of_line_is_the_one_moved(synthesizer):
+    t1c = coarse("t1c").get_fdata()
+    shifted = nib.Nifti1Image(np.roll(t1c, 2, 0).clip(min=1) * (t1c > 0), coarse("t1c").affine)
+    others = [(contrast, read_source(coarse(contrast))) for contrast in ("t1", "flair")]
+    job = synthesizer.prepare(read_source(shifted), source="t1c", others=others)
+    assert [len(placed.moves) for placed in job.scans] == [1, 0, 0]
 
 
 def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from):

@@ -36,9 +36,7 @@ def _accumulate(
         filters = [[(at + (r * vectors + n) * size).load(terms) for n in range(vectors)] for r in range(rounds)]
         for row, line in enumerate(lines):
             read = (line + loop.index).load(INT).spread(target.lanes).reinterpret(terms)
-            for inputs, weights in zip(
-                [read & 255, (read >> 8) & 255] if rounds == 2 else [read], filters, strict=True
-            ):
+            for inputs, weights in zip([read & 255, (read >> 8) & 255] if rounds == 2 else [read], filters, strict=True):
                 for n in range(row * vectors, (row + 1) * vectors):
                     sums[n] = _dot(target, sums[n], inputs, weights[n % vectors])
         loop.carried = [at + rounds * vectors * size, *sums]
@@ -142,10 +140,7 @@ def convolve_tiles(target: Target, block: int, call: Call) -> None:
         starts = [(call["starts"] + constants * 4 + n).load(vector(INT, target.lanes)) for n in vectors]
         lines = [inputs + (tile + n) * inputs_step + position * span for n in range(TILES_AT_ONCE)]
         carried = [call["weights"] + constants * span, *starts * TILES_AT_ONCE]
-        totals, stored = (
-            iter(_accumulate(target, lines, span, carried, of_bytes=False)[1:]),
-            sums + position * block * 4,
-        )
+        totals, stored = iter(_accumulate(target, lines, span, carried, of_bytes=False)[1:]), sums + position * block * 4
         scales = [(call["scales"] + constants * 4 + n).load(vector(FLOAT, target.lanes)) for n in vectors]
         for row in range(TILES_AT_ONCE):
             for n, scale in zip(vectors, scales, strict=True):

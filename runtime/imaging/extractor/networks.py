@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from ptrt.runtime.core.errors import AccuracyError, BundleError
-from ptrt.runtime.core.onnx_sessions import cpu_session
+from ptrt.runtime.core.onnx_sessions import cpu_session, onnxruntime
 from ptrt.runtime.imaging.extractor.inputs import COMPASS_CELLS, CUBE
 
 SHIPPED = Path(__file__).parent
@@ -28,7 +28,10 @@ def probe_input(name: str) -> np.ndarray:
 
 
 def run(name: str, shown: np.ndarray, threads: int = 1) -> np.ndarray:
-    return _session(SHIPPED / f"{name}.onnx", threads).run(None, {INPUT: shown})[0]
+    options = onnxruntime().RunOptions()
+    if name == "outliner":  # its working memory is large, and would be kept for the life of the process
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return _session(SHIPPED / f"{name}.onnx", threads).run(None, {INPUT: shown}, options)[0]
 
 
 def cell_odds(name: str, cells: np.ndarray, threads: int = 1) -> np.ndarray:

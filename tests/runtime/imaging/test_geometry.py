@@ -65,9 +65,9 @@ def test_resampling_keeps_a_ramp_in_place(sides):
     assert np.abs(resample(ramp(before), after) - ramp(after))[inner].max() < 0.005
 
 
-@given(st.integers(0, 999), st.floats(0.4, 0.9))
-def test_holes_are_filled_as_scipy_fills_them(seed, density):
-    mask = np.random.default_rng(seed).random((7, 9, 8)) < density
+@given(st.integers(0, 999), st.floats(0.4, 0.9), st.sampled_from([8, 63, 64, 70]))
+def test_holes_are_filled_as_scipy_fills_them(seed, density, width):
+    mask = np.random.default_rng(seed).random((7, 9, width)) < density
     assert np.array_equal(fill_holes(mask), ndimage.binary_fill_holes(mask))
 
 

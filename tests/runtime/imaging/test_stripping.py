@@ -117,6 +117,22 @@ def test_a_dirty_brain_gives_the_clean_one_s_image(dirt, brain, outside_mm, synt
     assert compare(expected, made, (made > 0) & (expected > 0)).decibels > (32 if dirt == "rim" else 35)
 
 
+@pytest.mark.parametrize(("mm", "from_x"), [(2, 0), (8, 65)], ids=["thin rim", "piece"])
+def test_a_little_bright_skull_is_taken_off(mm, from_x, brain, outside_mm):
+    skull = (outside_mm > 0) & (outside_mm <= mm) & (np.arange(len(brain)) >= from_x)[:, None, None]
+    mask, stripped = found(scan(np.where(skull, np.random.default_rng(0).normal(1.8, 0.15, brain.shape), brain)))
+    assert stripped
+    assert mask[skull].mean() < 0.1
+    assert mask[brain > 0].mean() > 0.99
+
+
+def test_a_loosely_stripped_head_is_stripped_again(real_data):
+    stem = real_data / "heads/MS-long-patient01-study1/MS-long-patient01-study1_t1"
+    head, label = nib.load(f"{stem}.nii.gz"), nib.load(f"{stem}_brain_mask.nii.gz").get_fdata() > 0
+    loose = head.get_fdata() * (ndimage.distance_transform_edt(~label, head.header.get_zooms()) <= 4)
+    assert found(scan(loose, head.affine))[0].sum() == pytest.approx(label.sum(), rel=0.03)
+
+
 def test_a_nan_or_an_extreme_voxel_does_not_move_the_outline(head):
     broken = head.copy()
     broken[50, 60, 50:54] = np.nan, np.inf, -np.inf, 1e30
@@ -129,6 +145,14 @@ def test_a_header_that_contradicts_the_anatomy_is_refused(pose, brain, head):
     for voxels in (brain, head) if axes == (0, 1, 2) else (brain,):
         with pytest.raises(InputError, match="the anatomy contradicts the header"):
             find_brain(scan(voxels.T[::up, ::front].transpose(axes).T))
+
+
+@pytest.mark.parametrize("contrast", ["t1", "t2", "flair"])
+def test_a_flipped_head_from_another_scanner_is_refused(contrast, real_data):
+    head = nib.load(real_data / f"head/TCGA-FG-6692/TCGA-FG-6692_{contrast}.nii.gz")
+    for flip in (np.s_[:, ::-1], np.s_[..., ::-1]):
+        with pytest.raises(InputError, match="the anatomy contradicts the header"):
+            find_brain(scan(head.get_fdata(dtype="f4")[flip], head.affine))
 
 
 def test_the_refusal_says_which_way_the_head_lies(brain):
@@ -159,6 +183,15 @@ def test_values_outside_the_unsigned_range_are_refused(gain, offset):
     voxels = np.asarray(phantom("t1").dataobj).astype(np.int32)
     with pytest.raises(InputError, match="wrap round"):
         check_not_wrapped(scan(((voxels * gain + offset) * (voxels > 0)).astype(np.uint16)))
+
+
+@pytest.mark.parametrize(("bits", "slope"), [(8, 1), (12, 1), (12, 0.37), (16, 0.013)])
+def test_too_few_bits_are_refused_and_clipping_is_not(bits, slope):
+    voxels = phantom("t1", 0, (66, 78, 20), (2, 2, 6)).get_fdata()
+    stored = (voxels * 2**bits / np.percentile(voxels[voxels > 0], 97)).astype(int)
+    with pytest.raises(InputError, match="wrap round"):
+        check_not_wrapped(scan((stored % 2**bits * slope).astype("f4")))
+    check_not_wrapped(scan((stored.clip(max=2**bits - 1) * slope).astype("f4")))
 
 
 @settings(max_examples=10)
