@@ -1,6 +1,7 @@
 """A first look at a scan, in 6 mm cells: how much of it is brain, where, and which way up."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from ptrt.runtime.imaging.cells import brightness, cell_counts, halved, neighbou
 from ptrt.runtime.imaging.extractor import networks
 from ptrt.runtime.imaging.extractor.inputs import SURVEY_MM, compass_input, survey_input
 from ptrt.runtime.imaging.foreground import fill_holes
+
+MOST_OTHER_TISSUE = 0.12  # of the foreground: published masks differ by up to 2 mm all round
+MOST_SPECKS = 0.003
 
 
 @dataclass(frozen=True)
@@ -19,16 +23,20 @@ class Survey:
     shown: np.ndarray
     """What the network was shown."""
 
-    @property
+    @cached_property
     def other_tissue(self) -> float:
         """The share of the foreground that is probably not brain: skull, scalp or noise."""
         return float(self.coverage[2 * self.brain < self.coverage].sum() / max(self.coverage.sum(), 1e-6))
 
-    @property
+    @cached_property
     def specks(self) -> float:
         """The share of the foreground that lies away from any solid tissue, as the peaks of noise do."""
         away = neighbours(self.coverage < 0.5) == 6
         return float(self.coverage[away].sum() / max(self.coverage.sum(), 1e-6))
+
+    @property
+    def is_mostly_brain(self) -> bool:
+        return self.other_tissue <= MOST_OTHER_TISSUE and self.specks <= MOST_SPECKS
 
     def poses(self) -> np.ndarray:
         """The probability of each of `POSES`."""
