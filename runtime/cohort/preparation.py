@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.exams import RealExam, read_real_exam
 from ptrt.runtime.catalogue.grouping import Place, grouped
@@ -32,6 +33,7 @@ from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.formats.nifti_writing import write_nifti
 from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.imaging.scan import Scan
+from ptrt.runtime.labelling import mislabelled
 
 KEPT = "kept"
 RECORD, TABLE = "prepared.json", "prepared.csv"
@@ -95,7 +97,8 @@ class _Preparation:
     def __init__(self, catalogue: Catalogue, out: Path, masks: Path | None, threads: int, overwrite: bool) -> None:
         self._catalogue, self._out, self._mask_folder = catalogue, out, masks
         self._threads, self._overwrite = threads, overwrite
-        self._masks, self._network = Masks(catalogue, masks), Bundle().network
+        self._masks, self._classifier = Masks(catalogue, masks), Classifier(bundle := Bundle())
+        self._network = bundle.network
         # A label map in another folder is a subject's if no other subject has that name.
         places = {Place(session.folder, session.name) for session in catalogue.sessions}
         named = {name: same[0] for name, same in grouped(places, lambda one: one.name).items() if name and not same[1:]}
@@ -140,6 +143,8 @@ class _Preparation:
         if labels:
             subject.scans[LABELS] = root / labels[0].path
         exam = read_real_exam(subject, self._network, with_labels=True, threads=self._threads).complete()
+        for reason in mislabelled(exam, self._classifier).values():
+            raise InputError(reason)
         notes = tuple(_notes(exam))
         with atomic_folder(folder) as staged:
             for word, what, scan in _volumes(exam):

@@ -1,5 +1,7 @@
 """Between a scan's own grid and the model's: axis order, boxes and resampling. Arrays here are [z, y, x], RAS."""
 
+from functools import lru_cache
+
 import numpy as np
 from nibabel.affines import from_matvec
 from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
@@ -69,6 +71,7 @@ def resample_inside(volume: np.ndarray, mask: np.ndarray, shape: tuple[int, ...]
     return np.divide(values, coverage, out=np.zeros_like(values), where=coverage > 1e-3), coverage
 
 
+@lru_cache(8)
 def _cubic_weights(before: int, after: int) -> np.ndarray:
     """[after, before]: Keys' kernel with a = -0.5."""
     step = before / after

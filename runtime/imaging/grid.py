@@ -91,19 +91,23 @@ class Grid:
         if values.shape != self._model_mask.shape:
             values = np.zeros(self._model_mask.shape, np.float32)
             values[self._on_grid] = result[self._on_canvas]
-        if values.shape != self._mask.shape:
-            values = values * self._model_mask
-            highest, values = values.max(), resample_inside(values, self._model_mask, self._mask.shape)[0]
-            np.minimum(values, highest, out=values)  # where coverage is slight, the quotient is wild
+        values_of = values.__getitem__ if values.shape == self._mask.shape else self._resampled_blocks(values)
         voxels = np.zeros(self._shape, np.float32, order="F")
         box = axial_view(voxels, self._affine)[self._box]
 
         def write(z: slice) -> None:
-            scaled, inside = values[z] * np.float32(OUTPUT_SCALE), self._mask[z].view(np.uint8)
+            scaled, inside = values_of(z) * np.float32(OUTPUT_SCALE), self._mask[z].view(np.uint8)
             box[z] = np.multiply(scaled.clip(floor, np.inf, out=scaled), inside, out=scaled)
 
         in_blocks(write, len(box), self._threads)
         return voxels
+
+    def _resampled_blocks(self, values: np.ndarray) -> Callable[[slice], np.ndarray]:
+        """At the scan's resolution, a few slices at a time, since a fine scan's volumes are large."""
+        values, (depth, *plane) = values * self._model_mask, self._mask.shape
+        stack, coverage = (resample(volume, (depth, *values.shape[1:])) for volume in (values, self._model_mask))
+        highest = values.max()  # where coverage is slight, the quotient is wild
+        return lambda z: np.minimum(resample_inside(stack[z], coverage[z], (len(stack[z]), *plane))[0], highest)
 
 
 def _place(tissue: np.ndarray, stride: int, least: int) -> tuple[slice, slice, int]:
