@@ -3,14 +3,18 @@
 DATA has train/, val/ and other/, which are linked into OUT, and heads/, whose scans still have their skulls.
 """
 
-import sys
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import typer
 
-from ptrt.runtime.core.errors import require
+from ptrt.runtime.catalogue.exams import read_real_exam
+from ptrt.runtime.catalogue.subjects import Subject
+from ptrt.runtime.core.errors import as_exit_status
+from ptrt.runtime.core.tasks import UNENHANCED
 from ptrt.training.extractor.labels import strip_skull
+from ptrt.training.subjects import ANY_NETWORK
 
 HELD_OUT = ("IXI162", "IXI239", "IXI260", "IXI353", "IXI443", "IXI546")
 ENHANCED = ("patient01-study2", "patient03-study2", "patient04-study1", "patient19-study2")
@@ -27,37 +31,13 @@ def add_healthy(folder: Path, out: Path) -> None:
 
 def add_exam(folder: Path, out: Path) -> None:
     """Register every contrast onto the FLAIR, and cut each to the FLAIR's brain mask."""
-    itk = require("SimpleITK", "train", "registering the training heads")
-
-    def read(kind: str) -> object:
-        return itk.ReadImage(folder / f"{folder.name}_{kind}.nii.gz", itk.sitkFloat32)
-
-    def array(image: object) -> np.ndarray:
-        return itk.GetArrayFromImage(image).T
-
-    flair, mask = read("flair"), read("flair_brain_mask")
-    volumes, inside = {"flair": array(flair)}, array(mask) > 0
-    for kind in ("t1", "t2"):
-        if not (folder / f"{folder.name}_{kind}.nii.gz").exists():
-            continue
-        scan = read(kind)
-        method = itk.ImageRegistrationMethod()
-        method.SetMetricAsMattesMutualInformation(48)
-        method.SetMetricFixedMask(itk.BinaryDilate(itk.Greater(mask, 0), (4, 4, 1)))
-        method.SetMetricSamplingStrategy(method.RANDOM)
-        method.SetMetricSamplingPercentage(0.1, seed=1)
-        method.SetInterpolator(itk.sitkLinear)
-        method.SetOptimizerAsRegularStepGradientDescent(1.0, 1e-3, 100, gradientMagnitudeTolerance=1e-8)
-        method.SetOptimizerScalesFromPhysicalShift()
-        method.SetShrinkFactorsPerLevel([2, 1])
-        method.SetSmoothingSigmasPerLevel([2, 0])
-        start = itk.CenteredTransformInitializer(mask, read(f"{kind}_brain_mask"), itk.Euler3DTransform())
-        method.SetInitialTransform(start)
-        moved = array(itk.Resample(scan, flair, method.Execute(flair, scan), itk.sitkBSpline, np.nan))
-        volumes["t1c" if kind == "t1" and folder.name.endswith(ENHANCED) else kind] = np.nan_to_num(moved)
-        inside &= np.isfinite(moved)
-    affine = nib.Nifti1Image.from_filename(folder / f"{folder.name}_flair.nii.gz").affine
-    _save(out / folder.name, {kind: np.maximum(volume, 1) * inside for kind, volume in volumes.items()}, affine)
+    scans = {kind: path for kind in UNENHANCED if (path := folder / f"{folder.name}_{kind}.nii.gz").exists()}
+    masks: dict[str, Path | None] = {kind: folder / f"{folder.name}_{kind}_brain_mask.nii.gz" for kind in scans}
+    real = read_real_exam(Subject(folder.name, scans, masks=masks), ANY_NETWORK, onto="flair").complete()
+    volumes = {kind: real.stripped(kind).voxels for kind in scans}
+    if folder.name.endswith(ENHANCED):
+        volumes["t1c"] = volumes.pop("t1")
+    _save(out / folder.name, volumes, real.first.affine)
 
 
 def _save(folder: Path, volumes: dict[str, np.ndarray], affine: np.ndarray) -> None:
@@ -80,4 +60,5 @@ def main(data: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:3]))
+    with as_exit_status():
+        typer.run(main)

@@ -14,8 +14,8 @@ import numpy as np
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.exams import RealExam, read_real_exam
-from ptrt.runtime.catalogue.grouping import Place, grouped
-from ptrt.runtime.catalogue.listing import Entry, Grids
+from ptrt.runtime.catalogue.grouping import Place
+from ptrt.runtime.catalogue.listing import Entry, Grids, grouped
 from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
 from ptrt.runtime.catalogue.subjects import one_of_each, subject_of
