@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from ptrt.adaptation.building import add_int8_graphs, with_float_graphs
-from ptrt.adaptation.judging import Judge, Scores, as_example, spread
+from ptrt.adaptation.judging import NO_NEARER, Judge, Scores, as_example, spread
 from ptrt.adaptation.learning import Rows, learn, rows_of, site_sampler, usual_steps
 from ptrt.adaptation.site import read_site
 from ptrt.runtime.backends.reference import load_torch_model
 from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.bundle.profiles import profile_bytes
-from ptrt.runtime.core.errors import BundleError, InputError
+from ptrt.runtime.bundle.profiles import is_profile, profile_bytes
+from ptrt.runtime.core.errors import BundleError, InputError, OutputError
 from ptrt.runtime.core.files import atomic_file, check_output, write_bytes
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import granted_threads
@@ -51,6 +51,7 @@ def adapt(
     out: str | PathLike[str],
     *,
     model: str | PathLike[str] | None = None,
+    mask: str | PathLike[str] | None = None,
     steps: int | None = None,
     seed: int = 0,
     threads: int | None = None,
@@ -60,7 +61,7 @@ def adapt(
     """Returns the held-out scores, before and after, of the tasks that the profile has."""
     data, out, bundle, threads = Path(data), Path(out), Bundle(model), threads or granted_threads()
     _check_request(data, out, bundle, overwrite)
-    site, plain = read_site(data, bundle, threads, say), load_torch_model(bundle)
+    site, plain = read_site(data, bundle, threads, say, None if mask is None else Path(mask)), load_torch_model(bundle)
     say(f"{site.summary}; tasks: {len(site.tasks)}")
     keep_freed_memory()
     sampler, callers_threads = site_sampler(site, plain), torch.get_num_threads()
@@ -98,6 +99,8 @@ def _check_request(data: Path, out: Path, bundle: Bundle, overwrite: bool) -> No
     if not data.is_dir():
         raise InputError(f"{data}: no such folder; give one with your exams")
     check_output(out, overwrite=overwrite)
+    if out.exists() and not is_profile(out):
+        raise OutputError(f"{out}: is not a profile, so it is not replaced; choose another name")
     check_output(picture_path(out), overwrite=overwrite)
     if "template" not in bundle.measured(Graph(bundle.network.tasks[0], FP32)):
         raise BundleError(f"{bundle.folder}: is from before profiles; run `ptrt export` on it, and adapt the result")
@@ -108,13 +111,15 @@ def _check_request(data: Path, out: Path, bundle: Bundle, overwrite: bool) -> No
 def _lesson(bundle: Bundle, judge: Judge, old: Rows, new: Rows) -> Lesson:
     before, plain = judge.scores(bundle, {})
     shown = len(plain) // 2
+    lessons = []
     for share in SHARES:
         rows = {name: old[name] + np.float32(share) * (new[name] - old[name]) for name in new}
         after, adapted = judge.scores(bundle, rows)
         picture = [judge.scored.slices.centres()[shown], plain[shown], adapted[shown], judge.scored.real[shown]]
-        if not (lesson := Lesson(judge, before, after, rows, picture)).shortfall or after.ssim <= before.ssim:
+        lessons.append(Lesson(judge, before, after, rows, picture))
+        if lessons[-1].shortfall in (None, NO_NEARER):
             break
-    return lesson
+    return lessons[0 if lessons[-1].shortfall else -1]
 
 
 def _table(lessons: list[Lesson]) -> Iterator[str]:

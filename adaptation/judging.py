@@ -26,6 +26,7 @@ SCORED_SLICES, PLANTED_SLICES, LESION_SLICES = 9, 6, 6
 PLANTINGS = 4
 PLANTED_CORE = 0.35
 LEAST_GAIN = 0.1  # points of SSIM
+NO_NEARER = "no nearer the real scans"
 VOXEL = np.diag([1, 1, SLICE_MM, 1])
 
 
@@ -39,7 +40,7 @@ class Scores(NamedTuple):
     def shortfall(self, before: "Scores") -> str | None:
         """Why these are no improvement."""
         if self.ssim < before.ssim + LEAST_GAIN or self.psnr < before.psnr:
-            return "no nearer the real scans"
+            return NO_NEARER
         if self.planted_kept < before.planted_kept or self.real_kept < before.real_kept:
             return "loses lesions"
         # One faint spot more or less is chance.

@@ -1,7 +1,7 @@
 """A site's exams: read, checked, and divided into slices to learn from and slices to judge by."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,14 +13,20 @@ from torch import Tensor
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.exams import RealExam, read_real_exam
-from ptrt.runtime.catalogue.subjects import Subject, subject_groups
+from ptrt.runtime.catalogue.grouping import Place
+from ptrt.runtime.catalogue.listing import Grids
+from ptrt.runtime.catalogue.masks import Masks
+from ptrt.runtime.catalogue.sessions import read_catalogue
+from ptrt.runtime.catalogue.subjects import Subject, one_of_each, subject_of
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import CONTRASTS, Task
+from ptrt.runtime.formats.names import LABELS
 from ptrt.runtime.labelling import mislabelled
 from ptrt.training.pool import Pool
-from ptrt.training.subjects import ANY_NETWORK, DEPTH, Block, block_of, can_teach
+from ptrt.training.subjects import ANY_NETWORK, DEPTH, SLICE_MM, Block, block_of, can_teach
 
 MOST_SUBJECTS = 12  # a profile has too few numbers to gain from more
+FEWEST_SLICES = 25  # so that some are left beside the slabs
 HELD_OUT_SHARE = 0.25
 SLABS, SLAB_SLICES = (0.25, 0.52, 0.79), 3  # where they lie, as shares of the brain's volume below them
 
@@ -37,10 +43,10 @@ class Site:
     summary: str
 
 
-def read_site(data: Path, bundle: Bundle, threads: int, say: Callable[[str], None]) -> Site:
+def read_site(data: Path, bundle: Bundle, threads: int, say: Callable[[str], None], masks: Path | None = None) -> Site:
     """Scans that cannot be trusted are named and left out."""
     tasks = bundle.network.tasks
-    found = [subject for group in subject_groups(data) for subject in group if _taught(tasks, [subject])]
+    found = [subject for subject in _subjects(data, masks, say) if _taught(tasks, [subject])]
     found.sort(key=lambda subject: (-len(_taught(tasks, [subject])), _shuffled(subject.patient), subject.name))
     classifier, subjects, blocks = Classifier(bundle), list[Subject](), dict[str, Block]()
     with ThreadPoolExecutor(min(threads, 4)) as readers:
@@ -62,6 +68,21 @@ def read_site(data: Path, bundle: Bundle, threads: int, say: Callable[[str], Non
     return _divided(pool, by_slot, _taught(tasks, subjects), len(found))
 
 
+def _subjects(data: Path, mask_folder: Path | None, say: Callable[[str], None]) -> Iterator[Subject]:
+    catalogue = read_catalogue(data)
+    masks, labels = Masks(catalogue, mask_folder), dict(catalogue.labels)
+    for session in (session for session in catalogue.sessions if len({scan.contrast for scan in session.scans}) > 1):
+        try:
+            scans = one_of_each(session)
+            subject = subject_of(data, scans, masks.of(session, scans, Grids(data)))
+        except InputError as error:
+            say(f"left out {session}, because of {error}")
+            continue
+        if label := labels.get(Place(session.folder, session.name)):
+            subject.scans[LABELS] = data / label.path
+        yield replace(subject, name=str(session), patient=session.patient)
+
+
 def _taught(tasks: Sequence[Task], subjects: Sequence[Subject]) -> list[Task]:
     return [task for task in tasks if any(can_teach(subject, task) for subject in subjects)]
 
@@ -77,15 +98,19 @@ def _without(subject: Subject, kinds: Sequence[str]) -> Subject:
 def _read(subject: Subject, classifier: Classifier) -> tuple[Subject, Block | None, list[str]]:
     """The subject with only its sound scans, their slices, and why the others are left out."""
     reasons: list[str] = []
-    try:
-        while len(subject.scans.keys() & CONTRASTS) > 1:
+    while len(subject.scans.keys() & CONTRASTS) > 1:
+        try:
             real = read_real_exam(subject, ANY_NETWORK, with_labels=True)
-            if not (wrong := _odd_leader(real) or mislabelled(real, classifier)):
+            if not (wrong := _odd_leader(real) or mislabelled(real, classifier, by_agent=True)):
+                if (block := block_of(real, DEPTH)).planes[:, :-1].any(axis=(1, 2, 3)).sum() < FEWEST_SLICES:
+                    raise InputError(f"{real.first.name}: shows under {FEWEST_SLICES * SLICE_MM:.0f} mm of the brain")
                 misfits = [contrast for contrast in CONTRASTS if contrast not in real.scans]
-                return _without(subject, misfits), block_of(real, DEPTH), reasons + real.left_out
-            subject, reasons = _without(subject, list(wrong)), [*reasons, *wrong.values()]
-    except InputError as error:
-        reasons.append(f"{subject.name}, because of {error}")
+                return _without(subject, misfits), block, reasons + real.left_out
+        except InputError as error:
+            if not (culprits := [kind for kind, path in subject.scans.items() if str(error).startswith(f"{path}: ")]):
+                return subject, None, [*reasons, f"{subject.name}, because of {error}"]
+            wrong = {culprits[0]: str(error)}
+        subject, reasons = _without(subject, list(wrong)), [*reasons, *wrong.values()]
     return subject, None, reasons
 
 

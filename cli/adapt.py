@@ -14,6 +14,7 @@ def adapt(
     data: Annotated[Path, Argument(help="Exams from your scanner, raw or prepared, each with two contrasts or more.")],
     out: Annotated[Path, Option(metavar="FILE", help="The profile to write. A picture goes beside it.")],
     model: options.Model = None,
+    mask: options.MaskFolder = None,
     steps: Annotated[int | None, Option(min=1, max=100_000, help="[default: a few hundred, by the tasks]")] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     threads: options.Threads = None,
@@ -26,5 +27,7 @@ def adapt(
     def say(text: str) -> None:
         print(*map(printable, text.split("\n")), sep="\n", flush=True)
 
-    adapter.adapt(data, out, model=model, steps=steps, seed=seed, threads=threads, overwrite=overwrite, say=say)
+    adapter.adapt(
+        data, out, model=model, mask=mask, steps=steps, seed=seed, threads=threads, overwrite=overwrite, say=say
+    )
     say(f"Wrote {out}. Look at {adapter.picture_path(out)}, and then pass --profile {out}")

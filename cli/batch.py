@@ -32,7 +32,7 @@ def batch(
     profile: options.Profile = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
-    mask: Annotated[Path | None, Option(metavar="DIR", help="A folder with a brain mask for each subject.")] = None,
+    mask: options.MaskFolder = None,
     sd: options.Sd = False,
     samples: options.Samples = None,
     seed: options.Seed = 0,
@@ -50,7 +50,6 @@ def batch(
     """Fill in the contrasts that a cohort lacks, from all that each subject has. Run it again to resume."""
     from ptrt.runtime.cohort import Cohort
     from ptrt.runtime.cohort.lines import outcome_lines, plan_lines, plan_notes
-    from ptrt.runtime.cohort.self_check import would_gain_from_adapting
     from ptrt.runtime.cohort.summary import PAGE
 
     if not (share := re.fullmatch(r"([0-9]+)/([0-9]+)", shard)):
@@ -82,8 +81,9 @@ def batch(
         options.note(printable(line))
     outcome = _run(cohort, scheduler)
     print(*map(printable, outcome_lines(outcome, cohort.plan)), sep="\n")
-    if would_gain_from_adapting(outcome.measured):
-        command = ["ptrt", "adapt", folder, "--out", "our-site.profile", *(["--model", model] if model else [])]
+    if profile is None and any(check.is_low for check in outcome.measured):
+        command = ["ptrt", "adapt", folder, "--out", "our-site.profile"]
+        command += [word for pair in (("--model", model), ("--mask", mask)) if pair[1] for word in pair]
         learn = printable(shlex.join(map(str, command)))
         print(f"These scores are low. Run `{learn}`, and then this command with --profile our-site.profile")
     if outcome.records or outcome.lacking:

@@ -25,6 +25,7 @@ Others = Annotated[
 ]
 Model = Annotated[Path | None, Option(metavar="BUNDLE", help="A bundle folder. [default: the bundled model]")]
 Profile = Annotated[Path | None, Option(metavar="FILE", help="Your site's profile, from `ptrt adapt`.")]
+MaskFolder = Annotated[Path | None, Option(metavar="DIR", help="A folder with a brain mask for each subject.")]
 Backend = Annotated[BackendName | None, Option(case_sensitive=False, help="[default: auto, what finishes first]")]
 Precision = Annotated[PrecisionName | None, Option(case_sensitive=False, help="[default: the back end's own]")]
 Samples = Annotated[

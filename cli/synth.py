@@ -70,7 +70,9 @@ def synth(
             with timings.of("read"):
                 read = synthesizer.read(scan, others=scans, source=value_of(source), target=value_of(target), mask=mask)
         sources, extras = [read.given, *(other for _, other in read.others)], list(filter(None, (report, preview)))
-        check_destination(out, sources, sd or samples is not None, overwrite, extras)  # before the work
+        check_destination(
+            out, sources, synthesizer.bundle.files, sd or samples is not None, overwrite, extras
+        )  # before the work
         job = synthesizer.prepare(read.given, others=read.others, source=read.source, timings=timings)
         if target is None:
             check_name_fits(out, job.sources, job.task(read.target, synthesizer.bundle.network).target)

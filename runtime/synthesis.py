@@ -44,6 +44,7 @@ class Synthesis:
     """With `sd`, the error that the model expects of each voxel. With samples, their standard deviation."""
     input: Source = field(repr=False)
     others: tuple[Source, ...] = field(repr=False)
+    model_files: tuple[Path, ...] = field(repr=False)
     placed_others: Callable[[], list[np.ndarray]] = field(repr=False)
     """Gives the others as the network saw them, on the input's voxels."""
     source: str
@@ -96,7 +97,8 @@ class Synthesis:
     ) -> list[Path]:
         """Write the image and the deviation beside it, and return their paths. A failure leaves no new file."""
         extras = [Path(extra) for extra in (report, preview) if extra is not None]
-        paths = check_destination(Path(path), [self.input, *self.others], self.deviation is not None, overwrite, extras)
+        sources, with_deviation = [self.input, *self.others], self.deviation is not None
+        paths = check_destination(Path(path), sources, self.model_files, with_deviation, overwrite, extras)
         with ExitStack() as staging:
             if preview is not None:
                 staging.enter_context(atomic_file(Path(preview))).write_bytes(self.preview())
@@ -145,11 +147,16 @@ class Synthesis:
 
 
 def check_destination(
-    path: Path, sources: Sequence[Source], with_deviation: bool, overwrite: bool, extras: Sequence[Path] = ()
+    path: Path,
+    sources: Sequence[Source],
+    model_files: Sequence[Path],
+    with_deviation: bool,
+    overwrite: bool,
+    extras: Sequence[Path] = (),
 ) -> list[Path]:
     """The images' paths that saving to `path` would write, or a refusal. `extras` are further files to write."""
     paths = [path, deviation_path(path)] if with_deviation else [path]
-    inputs = [file for source in sources for file in source.files]
+    inputs = [*(file for source in sources for file in source.files), *model_files]
     for destination in paths:
         if sources[0].series is not None and scan_suffix(path) is None:
             from ptrt.runtime.formats.dicom.writing import check_output_folder

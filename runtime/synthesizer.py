@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptrt.runtime.backends.base import Backend
+from ptrt.runtime.backends.base import Closed
 from ptrt.runtime.backends.sampling import image_and_deviation
-from ptrt.runtime.backends.selection import Selector
+from ptrt.runtime.backends.selection import Choice, Selector
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.profiles import open_bundle
 from ptrt.runtime.core.choices import check_sampling
@@ -113,13 +113,14 @@ class Synthesizer:
         return self.finish(job, target=read.target, sd=sd, samples=samples, seed=seed)
 
     def warm(self, tasks: Iterable[Task | str] | None = None) -> None:
-        """Load, build and prove now all that these tasks would on their first use. By default, every task."""
+        """Load, build and prove now all that these tasks would on their first use. By default, all that it can run."""
         from ptrt.runtime.imaging import registration  # noqa: F401 (SimpleITK takes a while to load)
         from ptrt.runtime.imaging.extractor import networks
 
         for name, threads in product((path.stem for path in networks.SHIPPED.glob("*.onnx")), {1, self.threads}):
             networks.run(name, networks.probe_input(name), threads)
-        for task in self.bundle.network.tasks if tasks is None else tasks:
+        known = self.bundle.network.tasks
+        for task in (list(filter(self._selector.has_graph, known)) or known) if tasks is None else tasks:
             self._selector.choose(Task.from_key(task) if isinstance(task, str) else task)
 
     def read(
@@ -169,20 +170,18 @@ class Synthesizer:
 
     def _make(self, job: Job, task: Task, sd: bool, samples: int | None, seed: int) -> Synthesis:
         timings, noisy = Timings(job.timings), samples is not None
-        with timings.of("load"):
-            backend, passed_over, *_ = self._selector.choose(task, samples)
         with timings.of("prepare"):
             passes = job.passes(task)
         own_deviation = DEVIATION in self.bundle.network.outputs
         maps: list[np.ndarray] = []
+        choices: list[Choice] = []
         for part, slices in passes:
-            with timings.of("load"):
-                runner = self._selector.choose(part, samples).backend
+            choice, made = self._compute(slices, part, samples, seed, timings)
             with timings.of("network"):
-                made = self._compute(runner, slices, part, samples, seed)
                 for whole, piece in zip(maps, made, strict=False):
                     np.copyto(whole, piece, where=slices.mask)
-                maps = maps or made
+            maps, choices = maps or made, [*choices, choice]
+        backend, passed_over, *_ = choices[0]
         (first, *further), graph = job.scans, backend.graph(task, noisy)
         with timings.of("restore"):
             like, what = first.given.scan.image, made_from(task.target, job.sources)
@@ -199,6 +198,7 @@ class Synthesizer:
             deviation=deviation,
             input=first.given,
             others=tuple(placed.given for placed in further),
+            model_files=self.bundle.files,
             placed_others=job.placed_others,
             source=first.identity.contrast,
             sources=job.sources,
@@ -227,13 +227,18 @@ class Synthesizer:
         )
 
     def _compute(
-        self, backend: Backend, slices: Slices, task: Task, samples: int | None, seed: int
-    ) -> list[np.ndarray]:
-        try:
-            return image_and_deviation(backend, slices, task, samples, seed)
-        except PtrtError:
-            self._selector.discard(backend)
-            raise
+        self, slices: Slices, task: Task, samples: int | None, seed: int, timings: Timings
+    ) -> tuple[Choice, list[np.ndarray]]:
+        while True:
+            with timings.of("load"):
+                choice = self._selector.choose(task, samples)
+            try:
+                with timings.of("network"):
+                    return choice, image_and_deviation(choice.backend, slices, task, samples, seed)
+            except PtrtError as error:
+                self._selector.discard(choice.backend)
+                if not isinstance(error, Closed):  # after another thread's failure, this one's scan is still sound
+                    raise
 
     def close(self) -> None:
         self._closed.set()

@@ -74,7 +74,7 @@ def test_the_tasks_score_within_half_a_point_of_the_card(real_data):
     with closing(Selector(bundle, "cpu", None, 1, None, print)) as selector:
         for task, middle in product(tasks, middles):
             first, *further = (middle[source][0] for source in task.sources)
-            made = selector.choose(task, noisy=False).backend.run(joined(first, further, first.mask), task)
+            made = selector.choose(task).backend.run(joined(first, further, first.mask), task)
             pair = made[0].clip(min=1e-3) * first.mask[0], middle[task.target][1]
             scores[task].append(mid_slice_scores(*map(volume, pair))["mid_ssim"])
     card = card_ssim()

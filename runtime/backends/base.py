@@ -35,6 +35,10 @@ Job = TypeVar("Job")
 Opened = TypeVar("Opened", bound="Backend")
 
 
+class Closed(PtrtError):
+    """A back end was closed before its caller's turn came."""
+
+
 @dataclass(frozen=True)
 class Settings:
     precision: str
@@ -185,7 +189,7 @@ class Backend(ABC):
     def _open_turn(self) -> Iterator[None]:
         with self._turn:
             if self._closed:
-                raise PtrtError(f"the {self.name} back end is closed")
+                raise Closed(f"the {self.name} back end is closed")
             yield
 
     def _recycled(self, shape: tuple[int, ...]) -> np.ndarray:

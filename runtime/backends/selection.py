@@ -12,7 +12,7 @@ from ptrt.runtime.backends.cuda.driver import gpu_problem, load_driver
 from ptrt.runtime.backends.registry import BACKENDS, PRECISIONS, open_backend
 from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError, PtrtError
+from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError, PtrtError, Refusal
 from ptrt.runtime.core.tasks import Task
 
 RETRY_SECONDS = (60.0, 3600.0)  # the first wait before a back end that failed is tried again, and the longest
@@ -70,6 +70,12 @@ class Selector:
             self._chosen[key] = choice
             return choice
 
+    def has_graph(self, task: Task) -> bool:
+        """Whether the bundle has it in the precision that was asked for."""
+        entries = [entry for name, entry in BACKENDS.items() if self._name in ("auto", name)]
+        kinds = [kind for entry in entries for kind in entry.kinds.get(self._precision or "", ())]
+        return not kinds or any(self._bundle.has(Graph(task, kind)) for kind in kinds)
+
     def discard(self, backend: Backend) -> None:
         """After a failure at work, which may have spoilt its state. The next scan opens it anew."""
         with self._opening:
@@ -108,6 +114,8 @@ class Selector:
             except BundleError:
                 raise
             except PtrtError as error:
+                if not isinstance(error, Refusal) and (spoilt := self._open.get((name, precision))):
+                    self.discard(spoilt)
                 failure = error
                 reasons.append(f"passed over {name} {precision}: {error}")
                 continue

@@ -11,7 +11,8 @@ from ptrt.runtime.core.tasks import ENHANCED, display, without_agent
 from ptrt.runtime.imaging.slices import Slices, widest_slices
 
 VOTING_SLICES = 7
-SURE = 0.7
+SURE = 0.7  # to name a scan that nothing else names
+LIKELY = 0.5
 IMPLAUSIBLE = 0.1
 OUT_OF_THE_QUESTION = 0.01
 
@@ -60,7 +61,7 @@ def identify(
             looks = display(seen) if sure else "another sequence"
             raise InputError(f"{scan}: its name says {display(contrast)}, but the image looks like {looks}; {ask}")
         doubt = f"the image does not look like {display(contrast)}" + (f", but like {display(seen)}" if sure else "")
-    elif probability < SURE:
+    elif probability < LIKELY:
         doubt = f"the classifier is only {probability:.0%} sure that it is {display(contrast)}"
     elif probabilities.get(contrast, 1) < IMPLAUSIBLE or (contrast == "t1" and leans_enhanced and not (given or named)):
         other = display(ENHANCED if contrast == "t1" else "t1")

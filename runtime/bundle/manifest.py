@@ -56,6 +56,12 @@ class Bundle:
         """Covers the manifest, and through it every file."""
         return self.manifest["hash"]
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """With its profile's."""
+        own = (self.folder / name for name in (MANIFEST, *self.manifest["files"]))
+        return (*own, *filter(None, [self.overlay.file]))
+
     def under(self, overlay: Overlay) -> "Bundle":
         """A view in which the overlay's tasks replace the bundle's own. Its `plain` is the bundle without them."""
         view = copy.copy(self.plain)

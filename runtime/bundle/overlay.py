@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,10 @@ class OwnTask:
 
 class Overlay(NamedTuple):
     tasks: dict[Task, OwnTask]
-    name: str | None = None
+    file: Path | None = None
     hash: str | None = None
-    """This and the name are those of a profile's file."""
+    """This and the file are those of a profile."""
+
+    @property
+    def name(self) -> str | None:
+        return self.file.name if self.file else None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,14 @@ def profile_bytes(bundle: Bundle, tasks: Mapping[Task, OwnTask], scores: Mapping
     return save(tensors, {"ptrt_profile": json.dumps(facts | {"hash": _digest(facts, tensors)}, allow_nan=False)})
 
 
+def is_profile(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(SafetensorError, OSError), safe_open(path, "np") as stored:
+        return "ptrt_profile" in (stored.metadata() or {})
+    return False
+
+
 def _read(path: Path, bundle: Bundle) -> Overlay:
     from safetensors import SafetensorError, safe_open
 
@@ -64,7 +73,7 @@ def _read(path: Path, bundle: Bundle) -> Overlay:
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if type(error) is KeyError else error
         raise BundleError(f"{path}: is not a whole profile ({cause}); copy it again, or run `ptrt adapt`") from error
-    return Overlay(tasks, path.name, digest)
+    return Overlay(tasks, path, digest)
 
 
 def _own_task(key: str, measured: dict[str, Any], tensors: dict[str, np.ndarray]) -> OwnTask:

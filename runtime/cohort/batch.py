@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
@@ -36,6 +36,8 @@ class Outcome:
     """Each subject and contrast that was wanted and is not made, with the reason. Failures are not among them."""
     measured: list[self_check.Measured] = field(default_factory=list)
     """How near the results come, on a few subjects who have the real scan."""
+    unscored: list[Record] = field(default_factory=list)
+    """Those of them that could not be compared."""
 
 
 class Cohort:
@@ -96,9 +98,9 @@ class Cohort:
         refuse_another_study(self._request, self._store, self.plan, overwrite)
         self.cases = self.plan.cases[shard[0] % shard[1] :: shard[1]]
         """This shard's."""
-        self._all_checks = self_check.plan_checks(self._request, self.plan)
+        self._all_checks = self_check.plan_checks(self._request, self.plan, bundle)
         self._checks = self._all_checks[shard[0] % shard[1] :: shard[1]]
-        scans = sum(len(case.targets) for case in self.plan.cases) + len(self._all_checks)
+        scans = sum(len(case.targets) for case in self.plan.cases)
         self._request = replace(self._request, model=replace(choice, scans=scans))
 
     def survey(self) -> tuple[list[Case], list[Record]]:
@@ -113,9 +115,9 @@ class Cohort:
                 waiting.append(replace(case, targets=tuple(redone)))
         return waiting, kept
 
-    def waiting_checks(self) -> list[Case]:
+    def waiting_checks(self, tried: Collection[str] = ()) -> list[Case]:
         """The real scans that `run` would make again, to score them."""
-        return [c for c in self._checks if self._overwrite or self._store.standing(c, c.targets[0]).status == PENDING]
+        return [case for checks in self._checks for case in checks.waiting(self._store, tried)]
 
     def run(
         self,
@@ -130,23 +132,29 @@ class Cohort:
         """
         if not (self.plan.cases or self.plan.unserved or (self._request.out / RECORDS).is_dir()):
             return Outcome([], [], [], [], [])
-        (waiting, kept), new, finished = self.survey(), [], 0
+        (waiting, kept), new, finished, tried = self.survey(), [], 0, set[str]()
         if work := waiting + self.waiting_checks():
             executor = on_threads if scheduler is None else partial(on_dask, address=scheduler)
             with executor(self._request, notify) as execute:
                 self._store.open()
                 progress(0, len(waiting), [])
-                for records in execute(work):
-                    if not self_check.is_check(records[0]):
-                        new += records
-                        finished += 1
-                        progress(finished, len(waiting), records)
+                while work:
+                    for records in execute(work):
+                        if self_check.is_check(records[0]):
+                            tried.add(records[0].output)
+                        else:
+                            new += records
+                            finished += 1
+                            progress(finished, len(waiting), records)
+                    work = self.waiting_checks(tried)
         new.sort(key=lambda record: record.output)
         made, failed = ([record for record in new if record.status == status] for status in (DONE, FAILED))
-        records, measured = self._summarise(kept)
-        return Outcome(made, failed, kept, records, summary.gaps(self.plan, records), measured)
+        records, checks = self._summarise(kept)
+        measured, unscored = self_check.measured(checks, self._bundle), [one for one in checks if one.status == FAILED]
+        return Outcome(made, failed, kept, records, summary.gaps(self.plan, records), measured, unscored)
 
-    def _summarise(self, kept: list[Record]) -> tuple[list[Record], list[self_check.Measured]]:
+    def _summarise(self, kept: list[Record]) -> tuple[list[Record], list[Record]]:
+        """Returns the whole folder's results and checks."""
         store, out = self._store, self._request.out
         store.open()  # again, for a Dask worker that died meanwhile
         for record in kept:
@@ -164,9 +172,9 @@ class Cohort:
                 for name, content in channels.shared_files(out, self.plan.channels, records).items():
                     write(name, bytes_writer(content))
             write(summary.TABLE, bytes_writer(summary.table_bytes(self.plan, records)))
-            checks = [store.standing(check, check.targets[0]) for check in self._all_checks]
+            checks = [record for of_target in self._all_checks for record in of_target.records(store)]
             write(summary.PAGE, partial(summary.write_page, store, self.plan, records, checks, self._bundle))
-        return records, self_check.measured(checks, self._bundle)
+        return records, checks
 
 
 def _contrasts(fill: str | Sequence[str] | None) -> tuple[str, ...]:

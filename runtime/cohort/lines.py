@@ -64,6 +64,7 @@ def outcome_lines(outcome: Outcome, plan: Plan) -> Iterator[str]:
         yield "Nothing to do: no subject lacks a contrast. To make one anyway, name it with --to."
     yield from (f"Not made: {display(gap.target)} for {gap.subject}; {gap.reason}" for gap in outcome.lacking)
     yield from map(str, outcome.measured)
+    yield from (f"Not scored: {record.others[-1]}; {record.reason}" for record in outcome.unscored)
     if outdated := sum(OUTDATED in record.doubts for record in outcome.records):
         yield f"Results of another version of ptrt that this command does not make again: {outdated}"
     if pending := sum(record.status == PENDING for record in outcome.records):

@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.cohort.planning import Case, Plan
 from ptrt.runtime.cohort.records import CHECKED, Record
 from ptrt.runtime.cohort.request import Request
+from ptrt.runtime.cohort.store import Store
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import Task, display
 from ptrt.runtime.imaging.comparison import plane_scores
@@ -27,6 +29,7 @@ from ptrt.runtime.synthesis import Synthesis
 
 FOLDER = "self-check"
 FEW_RESULTS, CHECKS_OF_FEW, CHECKS_OF_MANY = 4, 2, 3
+SPARE_CHECKS = 3
 SCORED_SLICES = 5
 LOW_BY = 2.0  # points of SSIM, or dB, under the model's own validation
 
@@ -39,7 +42,6 @@ class Measured(NamedTuple):
     psnr: float
     usual: tuple[float, float] | None
     """The same two on the model's validation scans."""
-    adapted: bool
     records: list[Record]
 
     @property
@@ -52,40 +54,57 @@ class Measured(NamedTuple):
         return f"{self.task} against {scans}: SSIM {self.ssim:.1f}, PSNR {self.psnr:.1f} dB{usual}"
 
 
-def plan_checks(request: Request, plan: Plan) -> list[Case]:
-    """For each contrast that is made, its commonest task, on the first sessions that have all its contrasts."""
-    made = Counter(
-        Task.of(sources, target)
-        for case in plan.cases
-        for target in case.targets
-        if not case.problem
-        and (sources := [str(scan.contrast) for scan in case.scans if scan.contrast])
-        and target not in sources
-    )
-    commonest = {task.target: task for task, _ in reversed(made.most_common())}
-    checks: list[Case] = []
-    for task in commonest.values():
-        wanted = CHECKS_OF_FEW if made[task] <= FEW_RESULTS else CHECKS_OF_MANY
-        checks += [check for _, check in zip(range(wanted), _checks_of(task, request, plan), strict=False)]
-    return checks
+class Checks(NamedTuple):
+    """Of one contrast."""
+
+    wanted: int
+    cases: list[Case]
+    """Some more than that, in case real scans cannot be used."""
+
+    def records(self, store: Store) -> list[Record]:
+        """Failures only while they leave it short."""
+        records = [store.standing(case, case.targets[0]) for case in self.cases]
+        checked = [record for record in records if record.status == CHECKED]
+        return checked[: self.wanted] if len(checked) >= self.wanted else records
+
+    def waiting(self, store: Store, tried: Collection[str]) -> list[Case]:
+        done = {record.output for record in self.records(store) if record.status == CHECKED}
+        untried = [case for case in self.cases if case.output(case.targets[0]) not in {*done, *tried}]
+        return untried[: self.wanted - len(done)]
 
 
-def _checks_of(task: Task, request: Request, plan: Plan) -> Iterator[Case]:
-    masks, patients = Masks(plan.catalogue, request.masks), set[str]()
-    for session in plan.catalogue.sessions:
-        real = [scan for scan in session.scans if scan.contrast == task.target]
+def plan_checks(request: Request, plan: Plan, bundle: Bundle) -> list[Checks]:
+    """For each contrast that is made, its commonest task, or else one with fewer of those sources."""
+    made: Counter[Task] = Counter()
+    for case in (case for case in plan.cases if not case.problem):
+        sources = [scan.contrast for scan in case.scans if scan.contrast]
+        made.update(Task.of(sources, target) for target in case.targets if sources and target not in sources)
+    planned = []
+    for task in {task.target: task for task, _ in reversed(made.most_common())}.values():
+        wanted, patients = CHECKS_OF_FEW if made[task] <= FEW_RESULTS else CHECKS_OF_MANY, set[str]()
+        lesser = {one for one in bundle.network.tasks if one.target == task.target and one.contrasts < task.contrasts}
+        found = chain(*(_checks_of(task.target, tasks, patients, request, plan) for tasks in ({task}, lesser)))
+        planned.append(Checks(wanted, list(islice(found, wanted + SPARE_CHECKS))))
+    return planned
+
+
+def _checks_of(target: str, tasks: set[Task], patients: set[str], request: Request, plan: Plan) -> Iterator[Case]:
+    """One for each patient who is not yet among `patients`."""
+    masks = Masks(plan.catalogue, request.masks)
+    for session in plan.catalogue.sessions if tasks else ():
+        real = [scan for scan in session.scans if scan.contrast == target]
         if len(real) != 1 or session.patient in patients:
             continue
-        chooser = Chooser(grids := Grids(request.root), session, {task})
-        for choice in [choice for choice in chooser.choices(task.target) if not chooser.unsettled(choice)][:1]:
+        chooser = Chooser(grids := Grids(request.root), session, tasks)
+        for choice in [choice for choice in chooser.choices(target) if not chooser.unsettled(choice)][:1]:
             scans = (choice.scan, *choice.others, *real)
             try:
                 found = masks.of(session, scans, grids)
             except InputError:
                 continue
             patients.add(session.patient)
-            name = f"{FOLDER}/{task.key}-{hashlib.sha256(os.fsencode(real[0].path)).hexdigest()[:12]}.nii.gz"
-            yield Case(scans[0], scans[1:], (), (task.target,), {task.target: (name, "")}, False, found, is_check=True)
+            name = f"{FOLDER}/{target}-{hashlib.sha256(os.fsencode(real[0].path)).hexdigest()[:12]}.nii.gz"
+            yield Case(scans[0], scans[1:], (), (target,), {target: (name, "")}, False, found, is_check=True)
 
 
 def is_check(record: Record) -> bool:
@@ -119,9 +138,5 @@ def measured(records: Sequence[Record], bundle: Bundle) -> list[Measured]:
     for task, own in by_task.items():
         usual = (validation[task.key]["ssim"], validation[task.key]["psnr"]) if task.key in validation else None
         ssim, psnr = (fmean(record.report[name] for record in own) for name in ("ssim", "psnr"))
-        found.append(Measured(task, ssim, psnr, usual, task in bundle.overlay.tasks, own))
+        found.append(Measured(task, ssim, psnr, usual, own))
     return found
-
-
-def would_gain_from_adapting(checks: Sequence[Measured]) -> bool:
-    return any(check.is_low and not check.adapted for check in checks)

@@ -97,7 +97,7 @@ def write_page(
         thumbnail=thumbnail,
         profile=bundle.overlay.name,
         measured=(measured := self_check.measured(checks, bundle)),
-        should_adapt=self_check.would_gain_from_adapting(measured),
+        should_adapt=not bundle.overlay.name and any(check.is_low for check in measured),
         unchecked=[(record.others[-1], record.reason) for record in checks if record.status == FAILED],
         doubtful=[record for record in having(DONE) if record.doubts],
         plain=[record for record in having(DONE) if not record.doubts],

@@ -25,7 +25,7 @@ def contrast_named(name: str | None) -> str | None:
     if name is None:
         return None
     if (contrast := ALIASES.get(str(name).lower(), str(name).lower())) not in CONTRASTS:
-        raise InputError(f"there is no contrast {name!r}; choose {', '.join(CONTRASTS)}")
+        raise InputError(f"there is no contrast {str(name)[:40]!r}; choose {', '.join(CONTRASTS)}")
     return contrast
 
 

@@ -35,5 +35,14 @@ def answer(synthesizer: Synthesizer, scans: Mapping[str, Any], parameters: Mappi
         with timings.of("read"), needing_memory(name):
             sources.append(replace(read_source(memoryview(scans[name]), name=name), named=INPUTS[name]))
     job = synthesizer.prepare(sources[0], others=[(None, source) for source in sources[1:]], timings=timings)
+    if (task := job.task(target, synthesizer.bundle.network)) not in synthesizer.bundle.network.tasks:
+        raise InputError(f"the served model has no {task} task; give other inputs, or another target")
     result = synthesizer.finish(job, target=target)
     return {IMAGE: result.to_bytes(), REPORT: json_bytes(result.report())}
+
+
+def for_a_client(error: InputError) -> str:
+    """One line, with no remedy that only the command line has."""
+    line = " ".join(str(error).splitlines()).replace("--to", "the parameter target")
+    cause, _, remedy = line.rpartition("; ")
+    return cause if cause and "--" in remedy else line

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from ptrt.runtime.core.errors import PtrtError, Refusal
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.serving.recovery import Recovery
 from ptrt.runtime.serving.repository import SETTINGS
-from ptrt.runtime.serving.requests import answer
+from ptrt.runtime.serving.requests import answer, for_a_client
 from ptrt.runtime.synthesizer import Synthesizer
 
 
@@ -19,6 +19,10 @@ def _report_unraisable(event: Any) -> None:
     """Triton marks the capsules that it has taken with a name of its own, which NumPy would log at every request."""
     if "PyCapsule_GetPointer called with incorrect name" not in str(event.exc_value):
         sys.__unraisablehook__(event)
+
+
+def _failure(code: Any, cause: str) -> Any:
+    return triton.InferenceResponse(error=triton.TritonError(cause, code))
 
 
 class TritonPythonModel:
@@ -49,10 +53,11 @@ class TritonPythonModel:
         try:
             scans = {one.name(): np.from_dlpack(one) if all(one.shape()) else b"" for one in request.inputs()}
             outputs = answer(self._synthesizer, scans, json.loads(request.parameters()))
+        except InputError as error:
+            return _failure(triton.TritonError.INVALID_ARG, for_a_client(error))
         except Exception as error:  # whatever one request sets off must not cost the others
-            code = triton.TritonError.INVALID_ARG if isinstance(error, Refusal) else triton.TritonError.INTERNAL
-            cause = str(error) if isinstance(error, PtrtError) else f"{type(error).__name__}: {error}"
-            return triton.InferenceResponse(error=triton.TritonError(" ".join(cause.splitlines()), code))
+            triton.Logger.log_error(f"ptrt: {type(error).__name__}: {error}")  # it may name the server's files
+            return _failure(triton.TritonError.INTERNAL, f"{type(error).__name__}; see the server's log, or try again")
         arrays = {name: np.frombuffer(bytearray(content), np.uint8) for name, content in outputs.items()}
         return triton.InferenceResponse([triton.Tensor.from_dlpack(name, array) for name, array in arrays.items()])
 

@@ -114,10 +114,13 @@ def test_mislabelled_and_foreign_scans_are_named_and_left_out(tmp_path):
     nib.save(phantom("t1", 0), tmp_path / "A/A_flair.nii.gz")
     nib.save(phantom("flair", 5), tmp_path / "B/B_flair.nii.gz")
     (tmp_path / "C/C_t1.nii.gz").rename(tmp_path / "C/C_flair.nii.gz")
+    nib.save(phantom("seg", 1, **SMALL), tmp_path / "B/B_seg.nii.gz")
     said = []
     found = read_site(tmp_path, Bundle(), 1, said.append)
-    assert all(any(f"{name}_flair" in line for line in said) for name in "ABC")
-    assert {task.key for task in found.tasks} == {"t1-t2", "t2-t1"} and "C" not in found.pool.names
+    assert all(any(f"{name}_flair" in line for line in said) for name in "ABC") and any(
+        "B_seg" in line for line in said
+    )
+    assert {task.key for task in found.tasks} == {"t1-t2", "t2-t1"} and sorted(found.pool.names) == ["A", "B"]
 
 
 @pytest.mark.parametrize("names", [["A"], ["A", "B_ses-1", "B_ses-2"]], ids=["slabs", "patients"])
@@ -161,6 +164,8 @@ def test_refusals_write_nothing(site, tmp_path, adapted, ptrt, paper_bundle):
         adapter.adapt(tmp_path / "absent", tmp_path / "p")
     with pytest.raises(OutputError, match="--overwrite"):
         adapter.adapt(site, adapted[0])
+    with pytest.raises(OutputError, match="is not a profile, so it is not replaced"):
+        adapter.adapt(site, next(site.rglob("*_t1.nii.gz")), overwrite=True)
     with pytest.raises(BundleError, match="takes no profile"):
         adapter.adapt(site, tmp_path / "p", model=paper_bundle)
     with pytest.raises(BundleError, match="was made for the model"):

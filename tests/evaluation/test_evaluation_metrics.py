@@ -11,7 +11,6 @@ from phantoms import phantom
 from scipy import ndimage, stats
 from skimage.metrics import structural_similarity
 
-from ptrt.evaluation import metrics
 from ptrt.evaluation.boxplots import round_ticks
 from ptrt.evaluation.labels import dice, hd95, label_scores, tissues
 from ptrt.evaluation.metrics import Comparison, image_scores, mid_slice_scores
@@ -80,7 +79,7 @@ def test_cropping_and_slabs_change_no_score(seed, x, y, z, slab, haze):
     synthetic += haze * rng.uniform(0, 3, real.shape)
     tumour = real > 480
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metrics, "SLAB_VOXELS", slab)
+        patch.setattr("ptrt.runtime.imaging.comparison.SLAB_VOXELS", slab)
         scores = Comparison(synthetic, real, tumour).scores()
     assert scores == pytest.approx(plain_scores(synthetic, real, tumour), abs=2e-3)
 

@@ -18,7 +18,10 @@ def _dot(target: Target, total: Value, activations: Value, weights: Value) -> Va
     if target.dot == PAIRED_DOT:
         return total + total.code.intrinsic(PAIRED_DOT, activations, weights, result=total.type)
     if target.dot:
-        return total.code.intrinsic(target.dot, total, activations, weights)
+        # LLVM 20 declares these operands as words, and later releases upgrade that.
+        return total.code.intrinsic(
+            target.dot, total, *(part.reinterpret(total.type) for part in (activations, weights))
+        )
     products = activations.convert("zext", INT) * weights.convert("sext", INT)
     for term in range(DEPTH):
         total += products.shuffle(products, range(term, DEPTH * target.lanes, DEPTH))

@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU. Each thread takes whole slices, which stay in its cache and need no barriers."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
@@ -15,6 +16,7 @@ from ptrt.runtime.imaging.slices import Draw, Slices, Window
 
 MOST_LOADED = 6  # graphs at once, so that memory does not grow with the tasks run
 DRAWS_TOGETHER = 8
+_INHERITED: list[object] = []
 
 Answers = Callable[[Window, Sequence[Draw | None]], Iterator[tuple[Window, Sequence[np.ndarray]]]]
 """Gives the outputs for each part of a window and each draw in turn. Each answer lasts until the next."""
@@ -25,6 +27,7 @@ class OnnxCpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         super().__init__(bundle, settings)
+        self._pid = os.getpid()
         self._session = lru_cache(MOST_LOADED)(
             lambda graph, threads: cpu_session(*bundle.content(graph), threads, mixed_batches=graph.noisy)
         )
@@ -76,4 +79,6 @@ class OnnxCpuBackend(Backend):
 
     def close(self) -> None:
         super().close()
+        if os.getpid() != self._pid:  # a session would wait for ever for the threads that only its parent has
+            return _INHERITED.append(self._session)
         self._session.cache_clear()

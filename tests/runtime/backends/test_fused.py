@@ -20,7 +20,7 @@ from ptrt.runtime import BundleError
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cpu.backend import CpuBackend
 from ptrt.runtime.backends.cpu.compiler import host_targets
-from ptrt.runtime.backends.cpu.layout import AVX512, MARGINS, PORTABLE
+from ptrt.runtime.backends.cpu.layout import AVX512, AVX_VNNI, MARGINS, PORTABLE
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.backends.cuda.driver import gpu_problem
@@ -141,6 +141,21 @@ def test_any_size_and_mask_give_numpy_s_answer(target, tmp_path_factory, seed, w
         stack, mask = rng.integers(-200, 400, (2, *size)) / 128, rng.random(size) < share
         found = run(workspace, stack, mask, threads=int(rng.integers(1, 4)))
         np.testing.assert_array_equal(found, in_numpy(operations, stack, mask))
+
+
+@pytest.mark.skipif(not host_targets(), reason="LLVM may lack x86 here")
+@pytest.mark.parametrize("target", [AVX512, AVX_VNNI], ids=lambda target: target.name)
+def test_the_vnni_kernels_are_valid_and_compile_to_its_dot_product(target):
+    from llvmlite import binding
+
+    from ptrt.runtime.backends.cpu.kernels import build
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    (module := binding.parse_assembly(str(build(target)))).verify()
+    machine = binding.Target.from_default_triple().create_target_machine(features="+" + ",+".join(target.features))
+    code = machine.emit_assembly(module)
+    assert "vpdpbusd" in code and "vpmulhrsw" in code and ("zmm" in code) == (target is AVX512)
 
 
 def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):

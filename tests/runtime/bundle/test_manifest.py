@@ -77,6 +77,6 @@ def test_auto_runs_a_fused_graph_whose_onnx_twin_was_rejected():
     bundle = Bundle()
     del bundle.manifest["graphs"][f"{TASK.key}.int8"]
     selector = Selector(bundle, "cpu", None, 1, None, print)
-    backend, passed_over = selector.choose(TASK, noisy=False)
+    backend, passed_over = selector.choose(TASK)[:2]
     assert (backend.graph(TASK).name, passed_over) == (f"{TASK.key}.fused", ())
     selector.close()

@@ -12,7 +12,7 @@ from phantoms import phantom
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from ptrt.runtime import BundleError, Synthesizer
+from ptrt.runtime import BundleError, OutputError, Synthesizer
 from ptrt.runtime.bundle import profiles
 from ptrt.runtime.serving.repository import write_repository
 
@@ -29,7 +29,7 @@ def released(tmp_path_factory):
 @pytest.mark.parametrize("path", [("cpu", "int8"), ("onnx-cpu", "fp32")], ids="-".join)
 def test_a_released_profile_answers_its_probe_and_draws_its_site_s_contrast(released, path):
     bundle, profile = released
-    source, real = phantom("t1", seed=9), phantom("t2", seed=9).get_fdata() ** 0.6  # as the site's T2 was drawn
+    source, real = phantom("t1", seed=9), phantom("t2", seed=9).get_fdata() ** 1.4  # as the site's T2 was drawn
 
     def error(profile):
         with Synthesizer(bundle, profile=profile, backend=path[0], precision=path[1]) as synthesizer:
@@ -76,5 +76,16 @@ def test_a_served_model_carries_its_bundle_and_profile(released, tmp_path):
     folder = write_repository(tmp_path, model=released[0], profile=released[1]) / "1"
     settings = json.loads((folder / "settings.json").read_text())
     carried = profiles.open_bundle(folder / settings["model"], folder / settings["profile"])
-    assert carried.overlay[1:] == profiles.open_bundle(*released).overlay[1:]
+    assert (carried.overlay.name, carried.overlay.hash) == (
+        "site.profile",
+        profiles.open_bundle(*released).overlay.hash,
+    )
     assert all(carried.read(name) for name in carried.manifest["files"])
+
+
+def test_no_output_replaces_the_profile_or_the_bundle(released, tmp_path):
+    with Synthesizer(released[0], profile=released[1]) as synthesizer:
+        result = synthesizer.run(phantom("t1"), source="t1")
+    for file in (released[1], released[0] / "manifest.json"):
+        with pytest.raises(OutputError, match="also an input"):
+            result.save(tmp_path / "out.nii", report=file, overwrite=True)

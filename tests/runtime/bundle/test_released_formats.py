@@ -38,11 +38,13 @@ def test_a_bundle_gives_the_answers_that_its_release_stored(released, path):
             assert np.corrcoef(result.image.get_fdata().ravel(), phantom("t2", 9).get_fdata().ravel())[0, 1] > 0.9
 
 
-def test_a_bundle_can_be_calibrated_again(released, phantom_cohort, ptrt):
+def test_a_bundle_can_be_calibrated_again(released, phantom_cohort, monkeypatch):
     pytest.importorskip("torch")
+    from ptrt.calibration import calibrator, examples
+
+    monkeypatch.setattr(examples, "MOST_SLICES_EACH", 2)
     before = Bundle(released / "bundle").manifest["graphs"]
-    ptrt("calibrate", released / "bundle", phantom_cohort, "--threads", 1)
-    after = Bundle(released / "bundle").manifest
+    after = calibrator.calibrate(released / "bundle", phantom_cohort).manifest
     assert after["format_version"] == FORMAT_VERSION
     assert after["graphs"].keys() >= {*before, "t1-t2.fused", "t1-t2.fused.noisy"}
 

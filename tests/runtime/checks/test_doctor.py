@@ -113,6 +113,7 @@ def test_the_driver_and_its_gpus(monkeypatch, tmp_path):
         cuDeviceTotalMem_v2=lambda out, device: give(out, 40 * 2**30),
     )
     monkeypatch.setattr(machine, "load_driver", lambda: driver)
+    monkeypatch.setattr("ptrt.runtime.backends.cuda.driver.load_driver", lambda: driver)
     monkeypatch.setattr(machine, "gpu_problem", lambda: None)
     monkeypatch.setattr(machine, "DRIVER_RELEASE", tmp_path / "version")
     machine.DRIVER_RELEASE.write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 2024\n")

@@ -22,7 +22,7 @@ ELSEWHERE = nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.diag([1, 1, 5, 1]
 def tasks(monkeypatch):
     """Sets the model's tasks, which are all of them at first."""
     bundle = Bundle()
-    monkeypatch.setattr("ptrt.runtime.cohort.batch.Bundle", lambda folder: bundle)
+    monkeypatch.setattr("ptrt.runtime.cohort.batch.open_bundle", lambda *_: bundle)
 
     def choose(tasks):
         bundle.network = replace(bundle.network, tasks=tasks)

@@ -49,8 +49,23 @@ def test_low_scores_give_the_command_to_run_and_a_bad_real_scan_fails_nothing(st
     nib.save(nib.Nifti1Image(real.get_fdata() * shading, real.affine), study / "B/B_t2.nii.gz")
     damaged = study / "C/C_t2.nii.gz"
     damaged.write_bytes(damaged.read_bytes()[:5000])
+    (study / "D/D_t2.nii.gz").rename(tmp_path / "D_t2.nii.gz")
     printed = ptrt("batch", study.name, "out", "--fill", "t2", cwd=tmp_path).stdout
-    assert "Made 1, kept 0, failed 0" in printed and "T1->T2 against 1 real scan: SSIM" in printed
+    assert (
+        "Made 2, kept 0, failed 0" in printed
+        and "Not scored: C/C_t2" in printed
+        and "T1->T2 against 1 real scan: SSIM" in printed
+    )
     assert "`ptrt adapt 'my study' --out our-site.profile`" in printed
     page = (tmp_path / "out/summary.html").read_text()
     assert "ptrt adapt IN_DIR" in page and re.search(r"could not be compared.*C_t2.*truncated", page, re.DOTALL)
+
+
+def test_a_scan_that_cannot_be_scored_gives_way_to_the_next_and_fewer_sources_will_do(study, tmp_path):
+    nib.save(phantom("flair", 0, **SMALL), study / "A/A_flair.nii.gz")
+    (study / "B/B_t2.nii.gz").write_bytes((study / "B/B_t2.nii.gz").read_bytes()[:5000])
+    outcome = Cohort(study, tmp_path / "out", fill="t2").run()
+    assert (outcome.made[0].report["sources"], outcome.unscored) == (("t1", "flair"), [])
+    assert [(check.task.key, [one.source[0] for one in check.records]) for check in outcome.measured] == [
+        ("t1-t2", ["C", "D"])
+    ]

@@ -139,7 +139,7 @@ def test_a_header_extension_is_never_held(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "remedy"), [(VOXELS, "wrap it as"), (io.BytesIO(NIFTI), "give a path"), (NIFTI, "give a path")]
+    ("given", "remedy"), [(VOXELS, "wrap it as"), (io.BytesIO(NIFTI), "give a path"), (7, "give a path")]
 )
 def test_what_is_neither_a_path_nor_an_image(given, remedy):
     with pytest.raises(InputError, match=f"the scan: .*{remedy}"):
