@@ -1,8 +1,6 @@
 """Which back end `auto` takes, and when it thinks again. The GPUs here are stand-ins that run on the CPU."""
 
 import platform
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from phantoms import coarse
@@ -78,13 +76,13 @@ def test_a_back_end_that_fails_at_work_is_opened_anew():
         def fault(*_):
             raise PtrtError("the device fell off the bus")
 
-        # Both threads have chosen it before either has its turn.
-        backend, both = synthesizer._selector.choose(TASK).backend, threading.Barrier(2)
-        backend._compute, backend.prove = fault, lambda *_: both.wait(60)
-        with ThreadPoolExecutor(2) as pool:
-            runs = [pool.submit(synthesizer.run, coarse("t1"), source="t1") for _ in range(2)]
-        failed, spared = sorted(runs, key=lambda run: run.exception() is None)
-        assert "fell off" in str(failed.exception()) and spared.result().to_bytes() == expected
+        synthesizer._selector.choose(TASK).backend._compute = fault
+        with pytest.raises(PtrtError, match="fell off"):
+            synthesizer.run(coarse("t1"), source="t1")
+        # Another thread's failure may also come between this one's choice and its turn.
+        backend = synthesizer._selector.choose(TASK).backend
+        backend.prove = lambda *_: synthesizer._selector.discard(backend)
+        assert synthesizer.run(coarse("t1"), source="t1").to_bytes() == expected
 
 
 @pytest.mark.parametrize(
