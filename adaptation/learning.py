@@ -21,7 +21,7 @@ from ptrt.training.presets import Recipe
 STEPS_PER_TARGET, STEPS_PER_TASK = 40, 15
 LEARNING_RATE = 0.002
 BATCH, PATCH = 8, 80
-LESION_SHARE = 0.8
+LESION_SHARE, FAINTNESS_WEIGHT = 0.8, 2.2
 
 Rows = dict[str, np.ndarray]
 """One task's, by the name of the parameter."""
@@ -30,7 +30,15 @@ Rows = dict[str, np.ndarray]
 def site_sampler(site: Site, model: ProbBBDM) -> Sampler:
     shape = replace(model.architecture, tasks=tuple(task.key for task in site.tasks))
     return Sampler(
-        site.pool, Recipe(shape, learning_rate=LEARNING_RATE, patch=PATCH, degraded_share=0, lesion_share=LESION_SHARE)
+        site.pool,
+        Recipe(
+            shape,
+            learning_rate=LEARNING_RATE,
+            patch=PATCH,
+            degraded_share=0.3,
+            lesion_share=LESION_SHARE,
+            faintness_weight=FAINTNESS_WEIGHT,
+        ),
     )
 
 

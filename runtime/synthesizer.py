@@ -120,7 +120,7 @@ class Synthesizer:
         for name, threads in product((path.stem for path in networks.SHIPPED.glob("*.onnx")), {1, self.threads}):
             networks.run(name, networks.probe_input(name), threads)
         known = self.bundle.network.tasks
-        for task in (list(filter(self._selector.has_graph, known)) or known) if tasks is None else tasks:
+        for task in ([one for one in known if self._selector.has_graph(one)] or known) if tasks is None else tasks:
             self._selector.choose(Task.from_key(task) if isinstance(task, str) else task)
 
     def read(

@@ -4,8 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ptrt.training.anatomy import box_mean
+from ptrt.training.batches import LESION_EMPHASIS
+
 SSIM_WINDOW = 7
 ENOUGH_DETAIL = 0.65  # the rest of a real scan's gradient is mostly noise
+LESION_SURROUNDINGS, VISIBLE_CONTRAST, ENOUGH_LESION_CONTRAST, LEAST_LESION_PIXELS = 13, 0.1, 0.8, 30
 
 
 def _local_mean(images: Tensor, window: int, stride: int) -> Tensor:
@@ -45,3 +49,19 @@ def reconstruction(image: Tensor, target: Tensor, detail_weight: float) -> Tenso
 def laplace_surprise(error: Tensor, log_deviation: Tensor) -> Tensor:
     """The negative log-likelihood, less a constant. It is least where the standard deviation matches the error."""
     return log_deviation + 2**0.5 * error.abs() * (-log_deviation).exp()
+
+
+def lesion_faintness(image: Tensor, target: Tensor, emphasis: Tensor) -> Tensor:
+    """How far the emphasised spots that stand out in the target fall short of that in the image."""
+
+    def standing_out(values: Tensor) -> Tensor:
+        return values - box_mean(values, LESION_SURROUNDINGS)
+
+    real = standing_out(target)
+    weights = (
+        emphasis
+        * (real.abs() > VISIBLE_CONTRAST * target)
+        * (box_mean((target > 0).float(), LESION_SURROUNDINGS) > 0.99)
+    )
+    shortfall = (ENOUGH_LESION_CONTRAST * real.abs() - real.sign() * standing_out(image)).relu()
+    return (weights * shortfall).sum() / (LESION_EMPHASIS * (weights > 0).sum().clamp(min=LEAST_LESION_PIXELS))

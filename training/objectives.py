@@ -32,6 +32,8 @@ def rollout_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
 
     loss = losses.reconstruction(result * scale, target * scale, recipe.detail_weight)
     loss = loss + ((result - target).abs() * (scale * batch.emphasis)).mean()
+    if recipe.faintness_weight:
+        loss = loss + recipe.faintness_weight * losses.lesion_faintness(result * scale, target * scale, batch.emphasis)
     if early and part.side_slices:
         loss = loss + EARLY_STEP_WEIGHT * ((torch.stack(early) - fold(target)).abs() * fold(scale)).mean()
     # σ learns the size of each pixel's error.

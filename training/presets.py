@@ -34,6 +34,8 @@ class Recipe:
     kl_weight: float = 0.01
     lesion_share: float = 0.5
     """Of the slices, those that get planted lesions, under full augmentation."""
+    faintness_weight: float = 0.0
+    """Of a penalty on lesions that are drawn too faintly. A model that is adapted would trade them for SSIM."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
