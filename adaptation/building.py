@@ -60,9 +60,11 @@ def add_int8_graphs(
     def judge_task(task: Task) -> dict[Graph, Judged]:
         candidates = Candidates(view, task, pairs[task])
 
-        def spared(kind: str) -> tuple[str, ...]:
+        def spared(kind: str, failed: bool) -> tuple[str, ...]:
             entry = bundle.measured(Graph(task, kind))
-            direct = candidates.work(kind).keys() - entry["winograd_layers"] if kind == FUSED else ()
+            direct = (
+                candidates.work(kind).keys() - (() if failed else entry["winograd_layers"]) if kind == FUSED else ()
+            )
             return tuple(sorted({*entry["float_layers"], *direct}))
 
         return judge(candidates, kinds[task], spared, judging[task])

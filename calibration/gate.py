@@ -66,9 +66,9 @@ class Judged(NamedTuple):
 
 
 def judge(
-    candidates: Candidates, kinds: Sequence[str], spare: Callable[[str], tuple[str, ...]], examples: list[Example]
+    candidates: Candidates, kinds: Sequence[str], spare: Callable[[str, bool], tuple[str, ...]], examples: list[Example]
 ) -> dict[Graph, Judged]:
-    """Each kind of graph, without noise and with it. A fused graph that fails is tried without Winograd's form."""
+    """Each kind of graph, without noise and with it. `spare` names its spared layers, and more for a second try."""
     task, draws = candidates.task, (None, DRAW)
     with open_backend("torch", candidates.bundle, Settings(FP32)) as reference:
         gates = [Gate(examples, [reference.run_unproven(e.slices, task, draw) for e in examples]) for draw in draws]
@@ -89,10 +89,10 @@ def judge(
 
     found = {}
     for kind in kinds:
-        spared = spare(kind)
+        spared = spare(kind, False)
         for noisy in (False, True):
             one = judged(kind, noisy, spared)
-            if not one.verdict.passes and one.measured.get("winograd_layers"):
-                one = judged(kind, noisy, tuple(sorted(candidates.work(kind))))
+            if not one.verdict.passes and len(more := spare(kind, True)) > len(spared):
+                one = judged(kind, noisy, more)
             found[Graph(task, kind, noisy)] = one
     return found

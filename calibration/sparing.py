@@ -16,6 +16,7 @@ from ptrt.runtime.bundle.graphs import FP32, FUSED
 AIM_DB = REQUIRED_DB["int8"] + 3  # over the trial slices, which leaves room for the worst unseen scan
 TRIAL_SLICES = 4
 MAX_FLOAT_SHARE = 0.35
+FLOAT_LAYERS_AFTER_FAILING = 4
 
 
 class Trial:
@@ -50,13 +51,18 @@ class Sparing:
         self._first_trials, self._lock = first_trials, threading.Lock()
         self._rankings: dict[tuple[str, frozenset[str]], list[str]] = {}
 
-    def layers(self, trial: Trial, kind: str) -> tuple[str, ...]:
-        if not trial.candidates.work(kind) or trial.decibels(kind, []) >= AIM_DB:
+    def layers(self, trial: Trial, kind: str, failed: bool) -> tuple[str, ...]:
+        """Once a graph has `failed` the gate, a fixed number are spared, whatever the trial says."""
+        if kind == FUSED and failed:
+            return tuple(sorted(trial.candidates.work(kind)))
+        if not failed and (not trial.candidates.work(kind) or trial.decibels(kind, []) >= AIM_DB):
             return ()
         with self._lock:
             if (key := (kind, trial.candidates.layers)) not in self._rankings:
                 self._rankings[key] = self._first_trials[key[1]].ranking(kind)
         ranked = self._rankings[key]
+        if failed:
+            return tuple(sorted(ranked[:FLOAT_LAYERS_AFTER_FAILING]))
         most = len(ranked) if kind == FUSED else max(1, int(MAX_FLOAT_SHARE * len(ranked)))
         counts = (count for count in (1, 2, 4, 8) if count < most)
         return tuple(sorted(ranked[: next((n for n in counts if trial.decibels(kind, ranked[:n]) >= AIM_DB), most)]))

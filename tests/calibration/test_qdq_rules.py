@@ -43,8 +43,8 @@ def model(request):
     return Model(request.param)
 
 
-def test_only_the_task_that_the_model_card_names_lacks_a_graph():
-    assert [task.key for task in BUNDLE.network.tasks if not BUNDLE.has(Graph(task, QDQ))] == ["t1+t1c-flair"]
+def test_no_task_lacks_a_graph():
+    assert [task.key for task in BUNDLE.network.tasks if not BUNDLE.has(Graph(task, QDQ))] == []
 
 
 def test_it_is_valid_standard_onnx_that_tensorrt_10_3_reads(model):

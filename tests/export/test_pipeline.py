@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 from ptrt.calibration import calibrator, sparing  # noqa: E402
 from ptrt.export import exporter, graphs  # noqa: E402
 from ptrt.model.checkpoint import load_model, pack_model  # noqa: E402
-from ptrt.runtime import AccuracyError, BundleError, Graph, OutputError, Synthesizer  # noqa: E402
+from ptrt.runtime import AccuracyError, BundleError, OutputError, Synthesizer  # noqa: E402
 from ptrt.runtime.backends.cpu.compiler import host_targets  # noqa: E402
 from ptrt.runtime.bundle.agreement import REQUIRED_DB  # noqa: E402
 from ptrt.runtime.bundle.manifest import BUNDLED, WEIGHTS, Bundle  # noqa: E402
@@ -133,6 +133,5 @@ def test_the_bundled_model_opens_whole_and_holds_no_path():
     assert {*bundle.manifest["files"], "manifest.json"} == set(contents(BUNDLED))
     assert not any(b"site-packages" in bundle.path(name).read_bytes() for name in bundle.manifest["files"])
     assert len(load_model(str(bundle.path(WEIGHTS)))[0].architecture.tasks) == 28
-    missing = [task.key for task in bundle.network.tasks if not bundle.has(Graph(task, "fused"))]
-    assert (missing, len(bundle.manifest["graphs"])) == (["t1+t1c-flair"], 275), "as the model card says"
+    assert len(bundle.manifest["graphs"]) == 280, "every task, in every kind, with and without noise"
     assert len([name for name in bundle.manifest["files"] if ".fp16." in name and name.endswith(".onnx")]) == 6

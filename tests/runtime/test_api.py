@@ -105,8 +105,8 @@ def test_synthesis_loads_no_heavy_library_and_opens_no_socket(tmp_path):
 
 def test_verify_checks_every_back_end_that_runs(ptrt):
     printed = ptrt("verify", "--backend", "cpu").stdout
-    assert (printed.count("cpu         int8"), printed.count("cpu         fp32")) == (27, 28)
-    assert printed.count(" ok") == 55
+    assert (printed.count("cpu         int8"), printed.count("cpu         fp32")) == (28, 28)
+    assert printed.count(" ok") == 56
 
 
 def test_the_caller_outranks_the_name_and_the_image_checks_both():
