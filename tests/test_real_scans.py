@@ -16,6 +16,7 @@ from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.subjects import find_subjects
 from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task, without_agent
+from ptrt.runtime.doubts import doubts_of
 from ptrt.runtime.formats.sources import read_source
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.brain import brain_within, find_brain
@@ -93,24 +94,24 @@ def test_lesions_are_kept_and_a_healthy_brain_gains_none(synthesizer, real_data)
 
 
 def test_contrasts_are_read_from_the_image_and_other_sequences_are_refused(synthesizer, real_data):
-    subjects = [subject for part in ("val", "external", "head") for subject in find_subjects(real_data / part)]
+    parts = ("val", "external", "head", "heads")
+    subjects = [subject for part in parts for subject in find_subjects(real_data / part)]
     scans = [
         (contrast, subject.scans[contrast])
         for subject in subjects
         for contrast in CONTRASTS
         if contrast in subject.scans
     ]
-    troubled = 0
+    troubled, network = 0, synthesizer.bundle.network
     for contrast, path in scans:
         try:
             job = synthesizer.prepare(read_source(nameless(path)))
         except InputError:
             troubled += 1
         else:
-            assert (without_agent(job.sources[0]), job.skull_stripped) == (
-                without_agent(contrast),
-                "head" in path.parts[-3:],
-            )
+            raw = path.parts[-3] in ("head", "heads")
+            assert (without_agent(job.sources[0]), job.skull_stripped) == (without_agent(contrast), raw)
+            troubled += job.sources[0] != contrast or bool(doubts_of(job, job.task(None, network), None))
     assert troubled <= len(scans) / 20
     for path in (real_data / "other").iterdir():
         with pytest.raises(InputError):

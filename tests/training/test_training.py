@@ -96,7 +96,7 @@ def test_a_cohort_too_large_for_the_pool_rotates_through_it(phantom_cohort, monk
     rotating, seen = pool.Pool(find_subjects(phantom_cohort), DEPTH, CPU), set()
     for step in range(3, 63, 10):  # as on a GPU, which is looked at every ten steps, after a resume at step 3
         seen.update(rotating.levels[:, 0, 1].tolist())
-        rotating._loading[0].result()
+        rotating._loading[0][1].result()
         rotating.refresh(step)
     rotating.close()
     assert (rotating.planes.nbytes <= 40e6, len(seen)) == (True, 5)
