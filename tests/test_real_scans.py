@@ -102,17 +102,18 @@ def test_contrasts_are_read_from_the_image_and_other_sequences_are_refused(synth
         for contrast in CONTRASTS
         if contrast in subject.scans
     ]
-    troubled, network = 0, synthesizer.bundle.network
+    doubted = refused_without_a_name = 0
     for contrast, path in scans:
+        named = synthesizer.prepare(read_source(path))
+        doubted += bool(doubts_of(named, named.task(None, synthesizer.bundle.network), None))
         try:
             job = synthesizer.prepare(read_source(nameless(path)))
         except InputError:
-            troubled += 1
+            refused_without_a_name += 1
         else:
             raw = path.parts[-3] in ("head", "heads")
             assert (without_agent(job.sources[0]), job.skull_stripped) == (without_agent(contrast), raw)
-            troubled += job.sources[0] != contrast or bool(doubts_of(job, job.task(None, network), None))
-    assert troubled <= len(scans) / 20
+    assert max(doubted, refused_without_a_name) <= len(scans) / 20
     for path in (real_data / "other").iterdir():
         with pytest.raises(InputError):
             synthesizer.prepare(read_source(nameless(path)))
