@@ -16,7 +16,7 @@ from ptrt.export.graphs import set_task
 from ptrt.export.overlays import add_graph
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.reference import TorchBackend
-from ptrt.runtime.bundle.graphs import FP16, FP32, FUSED, Graph
+from ptrt.runtime.bundle.graphs import FP16, FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.bundle.overlay import Overlay, OwnTask
 from ptrt.runtime.bundle.probe import read_probe
@@ -58,16 +58,10 @@ def add_int8_graphs(
     pairs, _ = fit(view, {task: fitting[task] for task in kinds if kinds[task]}, threads, earlier)
 
     def judge_task(task: Task) -> dict[Graph, Judged]:
-        candidates = Candidates(view, task, pairs[task])
+        def spared(kind: str, _: bool) -> tuple[str, ...]:
+            return tuple(sorted(bundle.measured(Graph(task, kind))["float_layers"]))
 
-        def spared(kind: str, failed: bool) -> tuple[str, ...]:
-            entry = bundle.measured(Graph(task, kind))
-            direct = (
-                candidates.work(kind).keys() - (() if failed else entry["winograd_layers"]) if kind == FUSED else ()
-            )
-            return tuple(sorted({*entry["float_layers"], *direct}))
-
-        return judge(candidates, kinds[task], spared, judging[task])
+        return judge(Candidates(view, task, pairs[task]), kinds[task], spared, judging[task])
 
     with ThreadPoolExecutor(threads) as pool:
         judged = {graph: one for found in pool.map(judge_task, pairs) for graph, one in found.items()}

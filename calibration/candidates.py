@@ -9,7 +9,7 @@ import numpy as np
 from ptrt.calibration.cpu_graph import cpu_graph
 from ptrt.calibration.examples import Example
 from ptrt.calibration.fitting import DRAW, Pair
-from ptrt.calibration.fused_graph import fused_graph, winograd_work, with_direct_layers
+from ptrt.calibration.fused_graph import fused_graph
 from ptrt.calibration.qdq_graph import qdq_graph
 from ptrt.export.blueprints import Blueprint, FusedBlueprint, OnnxBlueprint
 from ptrt.export.exporter import backend_of_kind
@@ -34,24 +34,17 @@ class Candidate(NamedTuple):
 
 
 class Candidates:
-    """A spared layer runs in its more exact form: directly in a fused graph, and in float in the others."""
+    """A spared layer runs in float, which ptrt's own kernels cannot do."""
 
     def __init__(self, bundle: Bundle, task: Task, pair: Pair) -> None:
         self.bundle, self.task, self._pair, self.layers = bundle, task, pair, frozenset(pair.plain.weights)
-        self._operations = lru_cache(
-            lambda noisy: fused_graph(pair[noisy].graph, pair[noisy].ranges, pair[noisy].weights)
-        )
         self.build = lru_cache(1)(self._build)
-
-    def work(self, kind: str) -> dict[str, float]:
-        """The layers that can be spared, each with what that would cost."""
-        return winograd_work(self._operations(False)) if kind == FUSED else dict.fromkeys(self._pair.plain.weights, 1.0)
 
     def _build(self, kind: str, noisy: bool, spared: tuple[str, ...]) -> Candidate:
         graph, one = Graph(self.task, kind, noisy), self._pair[noisy]
         blueprint: Blueprint
         if kind == FUSED:
-            blueprint = FusedBlueprint(with_direct_layers(self._operations(noisy), spared))
+            blueprint = FusedBlueprint(fused_graph(one.graph, one.ranges, one.weights))
         else:
             weights = {layer: rounded for layer, rounded in one.weights.items() if layer not in spared}
             blueprint = OnnxBlueprint(BUILDERS[kind](one.graph, one.ranges, weights))

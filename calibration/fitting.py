@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ptrt.calibration.examples import Example
-from ptrt.calibration.observation import Feeds, Moment, Moments, Range, channel_peaks, observe
+from ptrt.calibration.observation import Feeds, Moments, Range, channel_peaks, observe
 from ptrt.calibration.topology import Topology
 from ptrt.calibration.weights import Gains, Rounded, equalise, equalising_gains, round_kernel
 from ptrt.export.blueprints import whole_model
@@ -64,10 +64,11 @@ def fit(
         list(pool.map(lambda graph: equalise(graph, gains), graphs))
         filters = {graph.kernel_id(node): graph.filters(node) for graph in graphs for node in graph.convolutions}
         users = {kernel: [t for t in pairs if kernel in pairs[t].noisy.graph.kernel_ids] for kernel in filters}
-        moments = dict.fromkeys(filters.keys() - kernels.keys(), Moment())
+        moments: Moments = dict.fromkeys(filters.keys() - kernels.keys(), 0)
 
         def watch(task: Task) -> Moments:
-            (plain, noisy), own = pairs[task], {k: Moment() for k in moments if task in some(users[k], MOMENT_TASKS)}
+            plain, noisy = pairs[task]
+            own: Moments = {kernel: 0 for kernel in moments if task in some(users[kernel], MOMENT_TASKS)}
             plain.ranges = observe(plain.graph, plain.feeds, own, {})
             # Noise changes nothing before the latent, and only a little after it.
             known = {plain.graph.lineage[name]: found for name, found in plain.ranges.items()}
@@ -76,7 +77,7 @@ def fit(
 
         for start in range(0, len(pairs), threads):  # a few at a time, as each task's moments are large
             for own in list(pool.map(watch, list(pairs)[start : start + threads])):
-                moments |= {kernel: moments[kernel].plus(moment) for kernel, moment in own.items()}
+                moments |= {kernel: moments[kernel] + moment for kernel, moment in own.items()}
         kernels |= zip(moments, pool.map(round_kernel, map(filters.get, moments), moments.values()), strict=True)
     for name, one in fits.items():
         one.weights = {node.input[1]: kernels[one.graph.kernel_id(node)] for node in one.graph.convolutions}

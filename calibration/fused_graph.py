@@ -1,7 +1,5 @@
 """The INT8 graph for ptrt's own CPU kernels: each layer, with its sum and its ReLU, as one operation."""
 
-from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,9 @@ from ptrt.calibration.topology import CONVOLUTIONS, Topology, attribute
 from ptrt.calibration.weights import Rounded
 from ptrt.export.blueprints import Operation
 from ptrt.runtime.backends.cpu.layout import FOLDED
-from ptrt.runtime.core import winograd
 
 PLAIN = {"Mul": "product", "Exp": "exp", "DepthToSpace": "unfold"}
 WITH_SETTINGS = ("Relu", "Slice", "SpaceToDepth", "Add", "Clip")
-EXACT_BELOW = 1.15
 
 
 def unfusable(graph: Topology) -> set[str]:
@@ -30,28 +26,6 @@ def fused_graph(graph: Topology, ranges: dict[str, Range], weights: dict[str, Ro
     for node in graph.nodes:
         builder.translate(node)
     return builder.operations
-
-
-def winograd_work(operations: list[Operation]) -> dict[str, float]:
-    """For each layer that has that form, its multiplications for one pixel of the finest level."""
-    levels, work = defaultdict[str, int](int), defaultdict[str, float](float)
-    for operation in (operation for operation in operations if operation["op"] == "convolve"):
-        level = levels[operation["inputs"][0]] + (operation["stride"] == 2) - operation["upsample"]
-        levels[operation["output"]] = level
-        if "winograd" in operation:
-            work[operation["layer"]] += operation["weights"].size / 4**level
-    return dict(work)
-
-
-def with_direct_layers(operations: list[Operation], direct: Collection[str]) -> list[Operation]:
-    return [operation | {"winograd": 0} if operation.get("layer") in direct else operation for operation in operations]
-
-
-def _multipliers(source: Range) -> np.ndarray:
-    """A step of one byte adds no error, so it is worth clipping a little for."""
-    room = np.where(winograd.ZEROS, 127, 255)
-    steps = np.array(source.tiles) / source.grid[0] / room
-    return (winograd.UNIT / np.where(steps < EXACT_BELOW, 1, steps)).clip(min=1).astype("<i2")
 
 
 class _Builder:
@@ -105,8 +79,8 @@ class _Builder:
             self.emit(PLAIN[node.op_type], [part for name in node.input for part in self.floats(name)], output)
 
     def layer(self, node: NodeProto) -> None:
-        source, (filters, filter_scales, tile_values, tile_scales) = node.input[0], self.weights[node.input[1]]
-        inputs, last, settings = [self.as_bytes(source)], node, dict[str, Any](layer=node.input[1])
+        source, (filters, filter_scales) = node.input[0], self.weights[node.input[1]]
+        inputs, last, settings = [self.as_bytes(source)], node, dict[str, Any]()
         if source in self.planes:  # ONNX folds by position and then plane, and the kernels the other way round
             outputs, _, *size = filters.shape
             filters = filters.reshape(outputs, FOLDED, -1, *size).swapaxes(1, 2).reshape(filters.shape)
@@ -123,14 +97,6 @@ class _Builder:
         if addend:
             addend_scale, addend_zero = self.ranges[addend].grid
             biases, settings["addend_scale"] = biases - addend_zero * addend_scale, addend_scale / scale
-        if tile_values is not None and self.ranges[source].tiles:
-            multipliers = _multipliers(self.ranges[source])
-            settings |= {
-                "winograd": 1,
-                "tile_weights": tile_values,
-                "tile_scales": tile_scales,
-                "multipliers": multipliers,
-            }
         if zero is not None:
             self.bytes |= {output, last.output[0]}
 

@@ -13,7 +13,7 @@ from ptrt.export.exporter import probe_agreement
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.registry import open_backend
 from ptrt.runtime.bundle.agreement import REQUIRED_DB, compare
-from ptrt.runtime.bundle.graphs import FP32, FUSED, Graph
+from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.imaging.comparison import plane_scores
 
 MAX_SSIM_LOST = 0.3
@@ -56,12 +56,9 @@ class Judged(NamedTuple):
     """For the manifest."""
 
     def line(self, graph: Graph) -> str:
-        form, layers = (
-            ("in Winograd's form", "winograd_layers") if graph.kind == FUSED else ("in float", "float_layers")
-        )
         return (
             f"{graph.name:28} {self.verdict.agreement_db:.1f} dB, SSIM {-self.verdict.ssim_lost:+.2f}, "
-            f"{len(self.measured[layers])} layers {form}: {'admitted' if self.verdict.passes else 'REJECTED'}"
+            f"{len(self.measured['float_layers'])} layers in float: {'admitted' if self.verdict.passes else 'REJECTED'}"
         )
 
 
@@ -81,10 +78,8 @@ def judge(
             "measured_on": f"the worst of {len(examples)} scans that it was not calibrated on",
             "probe_db": probe_agreement(candidate.backend, candidate.graph),
             "ssim_lost": round(verdict.ssim_lost, 3),
-            "float_layers": [] if kind == FUSED else list(spared),
+            "float_layers": list(spared),
         }
-        if kind == FUSED:
-            measured["winograd_layers"] = sorted(candidates.work(kind).keys() - spared)
         return Judged(candidate.blueprint, verdict, measured)
 
     found = {}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ptrt.calibration.topology import Topology
-from ptrt.runtime.core import winograd
 from ptrt.runtime.core.onnx_sessions import cpu_session
 from ptrt.runtime.imaging.intensity import SOURCE_RANGE
 
@@ -19,18 +18,14 @@ MAX_CORRELATED_INPUTS = 2400
 BLANK_SIDE = 192
 RANGE_MARGIN = 1.15  # unseen scans reach further, and clipping one costs far more than the coarser steps do
 NOISY_RANGE_MARGIN = 1.7  # a draw is a deviation times noise, and both have long tails
-TILE_MARGIN = 0.9  # of the largest value sampled
-TILE_TRANSFORM = winograd.in_two_axes(winograd.INPUT)
 
 
 class Range(NamedTuple):
     low: float
     high: float
-    tiles: tuple[float, ...] = ()
-    """If a layer may read it in Winograd's form, the largest magnitude at each position."""
 
     def joined(self, other: "Range") -> "Range":
-        return Range(min(self.low, other.low), max(self.high, other.high), tuple(map(max, self.tiles, other.tiles)))
+        return Range(min(self.low, other.low), max(self.high, other.high))
 
     @property
     def grid(self) -> tuple[float, int]:
@@ -38,18 +33,8 @@ class Range(NamedTuple):
         return (self.high - self.low) / 255, round(-255 * self.low / (self.high - self.low))
 
 
-class Moment(NamedTuple):
-    """The sum of the outer products of a kernel's inputs, or 0 if none were seen."""
-
-    direct: np.ndarray | int = 0
-    tiles: np.ndarray | int = 0
-    """For each of Winograd's positions."""
-
-    def plus(self, other: "Moment") -> "Moment":
-        return Moment(self.direct + other.direct, self.tiles + other.tiles)
-
-
-Moments = dict[bytes, Moment]
+Moments = dict[bytes, np.ndarray | int]
+"""For each kernel, the sum of the outer products of its inputs, or 0 if none were seen."""
 
 
 def _tensors(graph: Topology, feeds: Feeds, wanted: list[str] | None = None) -> Iterator[dict[str, np.ndarray]]:
@@ -84,7 +69,7 @@ def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Ra
 
     Tensors whose lineage is in `known` take the range given there, and add nothing.
     """
-    rng, values, patches, tiles = np.random.default_rng(0), defaultdict(list), defaultdict(list), defaultdict(list)
+    rng, values, patches = np.random.default_rng(0), defaultdict(list), defaultdict(list)
     ranges = {name: known[key] for name in graph.quantisable_tensors() if (key := graph.lineage[name]) in known}
     for node in (node for node in graph.nodes if node.op_type == "Clip"):
         # This is the log of the deviation. Its rare high values matter most, so it keeps all that the clip allows.
@@ -100,21 +85,12 @@ def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Ra
             side = 1 if node.op_type == "ConvTranspose" else graph.filters(node).shape[-1]
             if kernel in moments and len(features) * side**2 <= MAX_CORRELATED_INPUTS:
                 patches[kernel].append(_patches(features, side, rng).reshape(PATCHES_PER_SLICE, -1))
-            if graph.suits_winograd(node):
-                tiles[node.input[0], kernel].append(_patches(features, 4, rng) @ TILE_TRANSFORM.T)
     for kernel, rows in patches.items():
         stacked = np.concatenate(rows)
-        moments[kernel] = moments[kernel].plus(Moment(direct=stacked.T @ stacked))
+        moments[kernel] = moments[kernel] + stacked.T @ stacked
     ranges |= {name: least_error_range(np.concatenate(values[name]), margin) for name in names}
     # Rounding the sources costs more than rounding anything else, and they never pass their own limit.
     ranges |= {name: Range(0.0, SOURCE_RANGE[1]) for name in names if graph.origin(name) == "stack"}
-    for (name, kernel), rows in tiles.items():
-        positions = np.ascontiguousarray(np.concatenate(rows).transpose(2, 0, 1))
-        if kernel in moments:
-            moments[kernel] = moments[kernel].plus(Moment(tiles=positions.swapaxes(1, 2) @ positions))
-        ranges[name] = ranges[name]._replace(
-            tiles=tuple((TILE_MARGIN * margin / RANGE_MARGIN * np.abs(positions).max(axis=(1, 2))).tolist())
-        )
     return ranges
 
 

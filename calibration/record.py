@@ -30,7 +30,7 @@ def add_record(draft: Draft, quantisation: Quantisation) -> None:
     record = {
         "gains": dict(sorted(gains.items())),
         "kernels": {kernel.hex(): rounded for kernel, rounded in sorted(kernels.items())},
-        "ranges": {graph: {n: brief(r.low, r.high, *r.tiles) for n, r in of.items()} for graph, of in ranges.items()},
+        "ranges": {graph: {n: brief(*r) for n, r in of.items()} for graph, of in ranges.items()},
     }
     draft.add_file(RECORD, json.dumps(record, default=stored, separators=(",", ":")).encode())
 
@@ -49,8 +49,8 @@ def read_record(bundle: Bundle) -> Quantisation | None:
         )
 
     record = json.loads(bundle.read(RECORD), object_hook=array)
-    return Quantisation(
+    return Quantisation(  # format 3 has more after each kernel and range
         {layer: Gains(*gains) for layer, gains in record["gains"].items()},
-        {bytes.fromhex(kernel): Rounded(*rounded) for kernel, rounded in record["kernels"].items()},
-        {graph: {n: Range(r[0], r[1], tuple(r[2:])) for n, r in of.items()} for graph, of in record["ranges"].items()},
+        {bytes.fromhex(kernel): Rounded(*rounded[:2]) for kernel, rounded in record["kernels"].items()},
+        {graph: {n: Range(*r[:2]) for n, r in of.items()} for graph, of in record["ranges"].items()},
     )

@@ -39,9 +39,8 @@ class Trial:
         return compare(self._expected, found, np.ones(len(found), bool)).decibels
 
     def ranking(self, kind: str) -> list[str]:
-        """By the error that sparing each layer saves, for what it costs."""
-        work, whole = self.candidates.work(kind), 10 ** (-self.decibels(kind, []) / 10)
-        return sorted(work, key=lambda layer: (10 ** (-self.decibels(kind, [layer]) / 10) - whole) / work[layer])
+        """By the error that sparing each layer saves."""
+        return sorted(sorted(self.candidates.layers), key=lambda layer: -self.decibels(kind, [layer]))
 
 
 class Sparing:
@@ -53,9 +52,7 @@ class Sparing:
 
     def layers(self, trial: Trial, kind: str, failed: bool) -> tuple[str, ...]:
         """Once a graph has `failed` the gate, a fixed number are spared, whatever the trial says."""
-        if kind == FUSED and failed:
-            return tuple(sorted(trial.candidates.work(kind)))
-        if not failed and (not trial.candidates.work(kind) or trial.decibels(kind, []) >= AIM_DB):
+        if kind == FUSED or (not failed and trial.decibels(kind, []) >= AIM_DB):
             return ()
         with self._lock:
             if (key := (kind, trial.candidates.layers)) not in self._rankings:
@@ -63,6 +60,6 @@ class Sparing:
         ranked = self._rankings[key]
         if failed:
             return tuple(sorted(ranked[:FLOAT_LAYERS_AFTER_FAILING]))
-        most = len(ranked) if kind == FUSED else max(1, int(MAX_FLOAT_SHARE * len(ranked)))
+        most = max(1, int(MAX_FLOAT_SHARE * len(ranked)))
         counts = (count for count in (1, 2, 4, 8) if count < most)
         return tuple(sorted(ranked[: next((n for n in counts if trial.decibels(kind, ranked[:n]) >= AIM_DB), most)]))

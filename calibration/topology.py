@@ -7,8 +7,6 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from ptrt.runtime.core import winograd
-
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
@@ -83,13 +81,6 @@ class Topology:
         """The tensor whose values this one holds, selected or rearranged."""
         maker = self.producer.get(name)
         return self.origin(maker.input[0]) if maker and maker.op_type in ("Slice", "SpaceToDepth") else name
-
-    def suits_winograd(self, node: NodeProto) -> bool:
-        """A 3 x 3 layer of stride 1 that is wide enough, and reads a ReLU."""
-        outputs, inputs, *kernel = self.filters(node).shape
-        is_plain = kernel == [3, 3] and attribute(node, "strides") == [1, 1]
-        maker = self.producer.get(node.input[0])
-        return is_plain and winograd.suits(inputs, outputs) and maker is not None and maker.op_type == "Relu"
 
     def quantisable_tensors(self) -> list[str]:
         names = [node.input[0] for node in self.convolutions]

@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from ptrt.calibration.observation import Moment
 from ptrt.calibration.topology import CONVOLUTIONS, Topology
-from ptrt.runtime.core import winograd
 
 EQUALISING_POWER = 0.4  # at 1 every channel fills its range, but the next layer's weights grow uneven
 DAMPING = 0.01
@@ -19,10 +17,6 @@ class Rounded(NamedTuple):
     """int8, as [outputs, inputs, height, width]."""
     scales: np.ndarray
     """One per output."""
-    tile_values: np.ndarray | None = None
-    """In Winograd's form, if it has one: int8, as [positions, outputs, inputs]."""
-    tile_scales: np.ndarray | None = None
-    """[positions, outputs], in units of `scales`."""
 
 
 class Gains(NamedTuple):
@@ -84,18 +78,7 @@ def equalise(graph: Topology, gains: dict[str, Gains]) -> None:
         graph.constants[node.input[2]] = graph.constants[node.input[2]] / writes
 
 
-def round_kernel(filters: np.ndarray, moment: Moment) -> Rounded:
-    """Also in Winograd's form, if its inputs were seen in that."""
-    direct = _round_filters(filters, moment.direct)
-    if not isinstance(moment.tiles, np.ndarray):
-        return direct
-    positions = filters.reshape(*filters.shape[:2], -1) @ winograd.in_two_axes(winograd.KERNEL).T
-    each = [_round_filters(positions[:, :, at, None, None], seen) for at, seen in enumerate(moment.tiles)]
-    values, scales = np.stack([one.values[..., 0, 0] for one in each]), np.stack([one.scales for one in each])
-    return direct._replace(tile_values=values, tile_scales=scales / direct.scales)
-
-
-def _round_filters(filters: np.ndarray, correlation: np.ndarray | int) -> Rounded:
+def round_kernel(filters: np.ndarray, correlation: np.ndarray | int) -> Rounded:
     """Round one input at a time, and let the inputs still to come make up for the error (Frantar et al., GPTQ)."""
     scales = np.abs(filters).max(axis=(1, 2, 3)).clip(min=1e-6) / 127
     scaled = filters / scales[:, None, None, None]

@@ -13,7 +13,7 @@ from ptrt.runtime.bundle.manifest import GraphContent
 
 Operation = dict[str, Any]
 
-NUMBERS_BY_TASK = ("scale", "zero", "addend_scale", "winograd")
+NUMBERS_BY_TASK = ("scale", "zero", "addend_scale")
 
 
 class Place(NamedTuple):

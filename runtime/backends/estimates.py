@@ -8,7 +8,7 @@ from ptrt.runtime.core.errors import BackendUnavailable
 from ptrt.runtime.core.tasks import Task
 
 # For an adult brain at 1 mm and the bundled model.
-CORE_SECONDS = {AVX512: 0.5, AVX_VNNI: 1.0, AVX2: 1.7}
+CORE_SECONDS = {AVX512: 0.5, AVX_VNNI: 1.0, AVX2: 1.3}
 CORE_SECONDS_WITHOUT_KERNELS = 8.0
 SMALL_MODEL_BYTES = 4.5e6
 DRAW_SHARE = 0.3

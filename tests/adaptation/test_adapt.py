@@ -95,7 +95,7 @@ def test_it_is_one_small_file_that_names_its_bundle_and_no_patient(adapted, site
     with safe_open(adapted[0], "np") as stored:
         assert json.loads(stored.metadata()["ptrt_profile"])["bundle"] == Bundle().hash
     own, plain = (bundle.measured(Graph(TASK, "fused")) for bundle in (open_bundle(None, adapted[0]), Bundle()))
-    assert own["agreement_db"] >= 40 and own["winograd_layers"] in (plain["winograd_layers"], [])
+    assert own["agreement_db"] >= 40 and own["float_layers"] == plain["float_layers"]
 
 
 def test_a_changed_profile_makes_a_cohort_redo_its_cases(adapted, tmp_path):

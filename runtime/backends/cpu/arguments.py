@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ptrt.runtime.backends.cpu.language import BYTE, FLOAT, INT, LONG, Function, Value
-from ptrt.runtime.backends.cpu.layout import CALL
+from ptrt.runtime.backends.cpu.layout import CALL, OVERHANG
 
 
 def field(call: Value, name: str) -> Value:
@@ -19,7 +19,7 @@ class Call:
     def __init__(self, code: Function) -> None:
         self.code = code
         self._address, height, width, self.scratch = code.arguments
-        self.pitch, self.height, self.width = width + 1, height >> self["level"], width >> self["level"]
+        self.pitch, self.height, self.width = width + OVERHANG, height >> self["level"], width >> self["level"]
 
     def __getitem__(self, name: str) -> Value:
         return field(self._address, name)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from ptrt.runtime.backends.cpu.layout import AVX2, AVX512, AVX_VNNI, Target
-from ptrt.runtime.core import winograd
 from ptrt.runtime.core.cache import EngineCache
 from ptrt.runtime.core.errors import BackendUnavailable, OutputError
 
@@ -22,7 +21,7 @@ OLDEST_LLVM = 20
 
 _loading = threading.Lock()
 # Read now, so that an upgrade under a running process cannot pair it with the new release's kernels.
-_SOURCES = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(winograd.__file__))]
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 
 @cache

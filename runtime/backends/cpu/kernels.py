@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from llvmlite import ir
 
@@ -9,6 +10,7 @@ from ptrt.runtime.backends.cpu.arguments import Call, field, to_bytes
 from ptrt.runtime.backends.cpu.convolutions import convolve, convolve_tiles
 from ptrt.runtime.backends.cpu.language import BYTE, FLOAT, INT, LONG, SHORT, Function, Value, joined, vector
 from ptrt.runtime.backends.cpu.layout import CALL, FOLDED, MARGINS, Kernel, Target
+from ptrt.runtime.backends.cpu.winograd import TILE
 
 PIXEL = vector(FLOAT, FOLDED)
 PIXEL_BYTES = 4 * FOLDED
@@ -16,14 +18,17 @@ EXP_SQUARINGS = 6
 
 
 def outline(size: int, call: Call) -> None:
-    """List a level's squares of `size` pixels, those near the brain first. `source` is the mask; `other`, scratch."""
+    """List squares of `size` pixels that cover what is near the brain. `source` is the mask; `other`, scratch.
+
+    Each starts at the first column that still needs one. With single pixels, all the others follow them in the list.
+    """
     code, (mask, pixels, level, margin) = call.code, call.fields("source pixels level side")
     _, height, width, _ = code.arguments
     scratch, reach = call["other"], max(MARGINS)
     pitch = call.width + 2 * reach
     occupied = scratch + pitch * reach + reach
     if size == 1:  # tiles are listed next, from the same marks
-        with code.loop((call.height + 2 * reach + 2) * pitch, 8) as words:
+        with code.loop((call.height + 2 * reach + TILE) * pitch, 8) as words:
             (scratch + words.index).store(code.constant(LONG))
         with code.loop(height) as rows, code.loop(width) as columns:
             block = mask + (rows.index * width * 2 + columns.index) * 2
@@ -31,19 +36,19 @@ def outline(size: int, call: Call) -> None:
                 (occupied + (rows.index >> level) * pitch + (columns.index >> level)).store(code.constant(BYTE, 1))
 
     # Eight bytes are read at once, and those past the margin are dropped.
-    within = code.constant(LONG, 2**56 - 1) >> (code.constant(LONG, 7 - size) - margin * 2) * 8
+    within = code.constant(LONG, 2**56 - 1) >> (code.constant(LONG, 6) - margin * 2) * 8
     with code.loop(call.height, size, [code.constant(LONG), call.height * call.width - 1]) as rows:
-        with code.loop(call.width, size, rows.carried) as columns:
+        with code.loop(call.width, 1, [*rows.carried, code.constant(LONG)]) as columns:
             corner = occupied + (rows.index - margin) * pitch + columns.index - margin
-            found = code.constant(LONG)
+            found, (front, back, uncovered) = code.constant(LONG), columns.carried
             for line in range(2 * reach + size):
                 found |= (corner + (margin * 2 + (size - 1)).at_most(line) * pitch).load(LONG)
-            near = (found & within).test("!=", 0).convert("zext", LONG)
-            front, back = columns.carried
+            starts = (found & within).test("!=", 0) & columns.index.test(">=", uncovered)
             for end in (front, back):
                 (pixels + 8 + end * 4).store((rows.index * call.pitch + columns.index).convert("trunc", INT))
-            columns.carried = [front + near, back + near - 1]
-        rows.carried = columns.carried
+            near = starts.convert("zext", LONG)
+            columns.carried = [front + near, back + near - 1, starts.choose(columns.index + size, uncovered)]
+        rows.carried = columns.carried[:2]
     pixels.store(rows.carried[0])
 
 
@@ -124,7 +129,7 @@ def build(target: Target) -> ir.Module:
     """
     writers: dict[Kernel, Callable[[Call], None]] = {
         Kernel.OUTLINE: partial(outline, 1),
-        Kernel.OUTLINE_TILES: partial(outline, 2),
+        Kernel.OUTLINE_TILES: partial(outline, TILE),
         Kernel.FOLD: fold,
         Kernel.UNFOLD: unfold,
         Kernel.QUANTISE: partial(pointwise, lambda x, _, a, b: to_bytes((x * a + b).at_least(0.0).at_most(255.0))),
@@ -136,7 +141,10 @@ def build(target: Target) -> ir.Module:
         Kernel.FILL_OUTSIDE: partial(fill, outside),
         Kernel.HEAD: partial(convolve, target, target.lanes, head=True),
         **{Kernel[f"CONVOLVE_{block}"]: partial(convolve, target, block) for block in target.blocks},
-        **{Kernel[f"WINOGRAD_{block}"]: partial(convolve_tiles, target, block) for block in target.blocks},
+        **{
+            Kernel.of_tiles(form, block): partial(convolve_tiles, target, form, block)
+            for form, block in product(target.forms, target.blocks)
+        },
     }
     module, functions = ir.Module(), {}
     for kernel, write in writers.items():

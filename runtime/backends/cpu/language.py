@@ -77,6 +77,12 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.builder.store(value.raw, self._pointer(), align=1)
 
+    def prefetch(self) -> None:
+        """Any address will do."""
+        to_read_and_keep_as_data = (self.code.constant(INT, flag) for flag in (0, 3, 1))
+        pointer = Value(self.code, self._pointer())
+        self.code.intrinsic("llvm.prefetch.p0", pointer, *to_read_and_keep_as_data, result=ir.VoidType())
+
     def load_shared(self) -> "Value":
         """This and the next two work on a 64-bit counter that threads share."""
         return Value(self.code, self.code.builder.load_atomic(self._pointer(), "acquire", 8, typ=LONG))

@@ -8,13 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptrt.runtime.backends.cpu import packing
-from ptrt.runtime.backends.cpu.layout import FOLDED, MARGINS, Kernel, Target, upsampling_rows
+from ptrt.runtime.backends.cpu.layout import (
+    FOLDED,
+    LINES,
+    MARGINS,
+    Kernel,
+    Target,
+    line_bytes,
+    tile_scratch,
+    upsampling_rows,
+)
+from ptrt.runtime.backends.cpu.winograd import Form
 from ptrt.runtime.bundle.graphs import TENSOR_FILES, Graph
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.core import winograd
 from ptrt.runtime.core.errors import BundleError
 
 POINTWISE = {"mix": Kernel.MIX, "product": Kernel.PRODUCT, "clip": Kernel.CLIP, "exp": Kernel.EXP}
+FEWEST_TILED_INPUTS = 16  # with fewer, the transforms cost what they save
 
 
 class Map(NamedTuple):
@@ -36,6 +46,23 @@ class Place(NamedTuple):
     offset: int = 0
 
 
+class _Layer(NamedTuple):
+    key: tuple[Any, ...]
+    filters: np.ndarray
+    scales: np.ndarray
+    biases: np.ndarray
+    source: Map
+    made: Map
+    addend: Map | None
+
+    def constants(self, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each filter's scale, and a bias that also cancels the source's zero and rounds the result."""
+        scales, biases = (np.resize(values, len(filters)) for values in (self.scales, self.biases))
+        if self.source.zero:
+            biases = biases - self.source.zero * filters.sum(axis=(1, 2, 3), dtype=np.int32) * scales
+        return scales, (biases + 0.5 * (self.made.zero is not None)).astype("f4")
+
+
 Call = dict[str, Any]
 """Fields of a CALL. An address is a Place, or an array of constants."""
 Stage = list[Call]
@@ -52,7 +79,9 @@ class Program:
         self.outputs, self._unfolded = network.outputs, set[str]()
         self._stored, self._shared = content.tensors, TENSOR_FILES[graph.kind]
         self._maps: dict[str, Map] = {}
-        self._packed: dict[tuple[Any, ...], Any] = {}
+        self._packed: dict[tuple[Any, ...], Any] = {}  # the sampler's steps share their weights
+        self.scratch_bytes = 0
+        """What each thread needs."""
         self.steady: list[Stage] = [
             [_call(kernel, level, source=Place("mask"), other=Place("scratch"), side=MARGINS[level > 0])]
             for level in range(self.levels)
@@ -106,80 +135,72 @@ class Program:
         _require(made.zero is not None or not upsample)
         blank = self._array(settings["blank"], "<f4").reshape(channels)
         blank = blank.copy() if made.zero is None else blank.round().clip(0, 255).astype(np.uint8)
-        form = self._in_tiles if settings.get("winograd") else self._directly
+        scales, biases = (self._array(settings[name], "<f4").reshape(channels) for name in ("scales", "biases"))
+        layer = _Layer(
+            (repr(settings["weights"]), stride, made.zero is None), filters, scales, biases, source, made, addend
+        )
+        forms = self.target.forms if side == 3 and made.zero is not None and inputs >= FEWEST_TILED_INPUTS else ()
+        form = next((form for form in forms if form.stride == stride and form.is_exact(filters)), None)
+        calls = [self._in_tiles(layer, form)] if form else self._directly(layer, stride, upsample)
         shared = {"source": Place(source), "source_bytes": inputs, "a": float(settings.get("addend_scale", 0))}
         fill = _call(Kernel.FILL_OUTSIDE, made.level, source=blank, target=Place(made), target_step=made.pixel_bytes)
-        layer = [call | shared for call in form(source, made, addend, filters, settings)]
-        return [layer, [fill] if made.zero is None else [fill, _border(made)]]
+        return [[call | shared for call in calls], [fill] if made.zero is None else [fill, _border(made)]]
 
-    def _directly(
-        self, source: Map, made: Map, addend: Map | None, filters: np.ndarray, settings: dict[str, Any]
-    ) -> Iterator[Call]:
-        upsample = bool(settings["upsample"])
-        scales, biases = (
-            np.tile(self._array(settings[name], "<f4").reshape(made.channels), 1 + upsample)
-            for name in ("scales", "biases")
-        )
-        for row, part in enumerate(upsampling_rows(filters) if upsample else [filters]):
-            shifted = (
-                biases - source.zero * part.sum(axis=(1, 2, 3), dtype=np.int32) * scales if source.zero else biases
-            )
-            for kernel, first, block in self._blocks(len(part), made):
-                chosen, key = slice(first, first + block), (repr(settings["weights"]), *part.shape, row, first)
-                if key not in self._packed:  # the sampler's steps share their weights
-                    self._packed[key] = packing.packed_filters(packing.padded(part[chosen], block), self.target)
+    def _directly(self, layer: _Layer, stride: int, upsample: bool) -> Iterator[Call]:
+        source, made, addend = layer.source, layer.made, layer.addend
+        self.scratch_bytes = max(self.scratch_bytes, LINES * line_bytes(layer.filters[0].size))
+        for row, part in enumerate(upsampling_rows(layer.filters) if upsample else [layer.filters]):
+            scales, biases = layer.constants(part)
+            for kernel, block, first, count in self._blocks(len(part), made):
+                chosen = slice(first, first + count)
+                if (key := (*layer.key, row, first)) not in self._packed:
+                    self._packed[key] = packing.packed_filters(packing.padded(part[chosen], count), block, self.target)
                 yield _call(
                     kernel,
                     source.level if upsample else made.level,
                     target=Place(made, first),
                     other=Place(addend, first) if addend else 0,
                     weights=self._packed[key],
-                    scales=packing.padded(scales[chosen].astype("f4"), block),
-                    biases=packing.padded((shifted[chosen] + 0.5 * (made.zero is not None)).astype("f4"), block),
+                    scales=packing.padded(scales[chosen], count),
+                    biases=packing.padded(biases[chosen], count),
                     side=part.shape[-1],
-                    source_step=source.channels * settings["stride"],
+                    outputs=count,
+                    source_step=source.channels * stride,
                     target_step=made.pixel_bytes * (1 + upsample),
                     target_down=made.pixel_bytes * row,
                 )
 
-    def _in_tiles(
-        self, source: Map, made: Map, addend: Map | None, filters: np.ndarray, settings: dict[str, Any]
-    ) -> Iterator[Call]:
-        _require((settings["stride"], filters.shape[-1], source.zero) == (1, 3, 0) and made.zero is not None)
-        _require(winograd.suits(source.channels, made.channels))
-        by_position = (winograd.POSITIONS, made.channels)
+    def _in_tiles(self, layer: _Layer, form: Form) -> Call:
+        made, (scales, biases) = layer.made, layer.constants(layer.filters)
         block = next(size for size in self.target.blocks if made.channels % size == 0)
-        if (key := (repr(settings["tile_weights"]), *filters.shape)) not in self._packed:
-            weights = self._array(settings["tile_weights"], "i1").reshape(*by_position, source.channels)
-            self._packed[key] = packing.packed_positions(weights, block, self.target)
-        multipliers = self._array(settings["multipliers"], "<i2").reshape(winograd.POSITIONS)
-        _require(bool((multipliers > 0).all()))
-        scales = self._array(settings["tile_scales"], "<f4").reshape(by_position).astype(float)
-        scales *= self._array(settings["scales"], "<f4").reshape(made.channels) * (winograd.UNIT / multipliers[:, None])
-        yield _call(
-            Kernel[f"WINOGRAD_{block}"],
+        *_, needed = tile_scratch(self.target.chunk, form.side, block, layer.source.channels)
+        self.scratch_bytes = max(self.scratch_bytes, needed)
+        if layer.key not in self._packed:
+            self._packed[layer.key] = packing.packed_positions(layer.filters, block, form)
+        return _call(
+            Kernel.of_tiles(form, block),
             made.level,
             pixels=Place(f"tiles {made.level}"),
             target=Place(made),
-            other=Place(addend) if addend else 0,
-            weights=self._packed[key][0],
-            starts=self._packed[key][1],
-            multipliers=packing.spread_multipliers(multipliers),
-            scales=packing.by_block(scales, block, "f4"),
-            biases=self._array(settings["biases"], "<f4").reshape(made.channels) + np.float32(0.5),
-            target_step=made.pixel_bytes,
+            other=Place(layer.addend) if layer.addend else 0,
+            weights=self._packed[layer.key],
+            scales=scales / np.float32(form.gain),
+            biases=biases,
+            outputs=made.channels,
         )
 
-    def _blocks(self, outputs: int, made: Map) -> Iterator[tuple[Kernel, int, int]]:
-        """A kernel, its first output and its count of them, until all are covered."""
+    def _blocks(self, outputs: int, made: Map) -> Iterator[tuple[Kernel, int, int, int]]:
+        """A kernel, its block, its first output and its count of them, until all are covered."""
         if made.zero is None:
-            yield Kernel.HEAD, 0, self.target.lanes
+            yield Kernel.HEAD, self.target.lanes, 0, self.target.lanes
             return
         first = 0
         while first < outputs:
             block = next(size for size in self.target.blocks if size <= outputs - first)
-            yield Kernel[f"CONVOLVE_{block}"], first, block
-            first += block
+            # A call of one block keeps its weights in the cache, but inputs that are widened should serve many.
+            count = (outputs - first) // block * block if self.target.term_bytes == 2 else block
+            yield Kernel[f"CONVOLVE_{block}"], block, first, count
+            first += count
 
     def _new(self, name: str, level: int, channels: int, zero: int | None) -> Map:
         _require(name not in self._maps and 0 <= level < self.levels and channels > 0 and zero in (None, *range(256)))

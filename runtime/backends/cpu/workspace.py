@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from ptrt.runtime.backends.cpu.compiler import compiled
-from ptrt.runtime.backends.cpu.layout import CACHE_LINE, CALL, TILE_BYTES
+from ptrt.runtime.backends.cpu.layout import CACHE_LINE, CALL, OVERHANG
 from ptrt.runtime.backends.cpu.packing import aligned_bytes
 from ptrt.runtime.backends.cpu.program import Call, Map, Place, Program, Stage
 from ptrt.runtime.imaging.slices import MAX_SIDE
 
-MAX_PITCH = MAX_SIDE // 2 + 1
+MAX_PITCH = MAX_SIDE // 2 + OVERHANG
 
 
 class Workspace:
@@ -69,7 +69,7 @@ class Workspace:
 
     def _allocate(self, made: Map) -> int:
         before = -(-(MAX_PITCH + 1) * made.pixel_bytes // CACHE_LINE) * CACHE_LINE
-        rows = (MAX_SIDE >> (made.level + 1)) + 3  # for the border, and a tile that overhangs it
+        rows = (MAX_SIDE >> (made.level + 1)) + 2 * OVERHANG + 2  # for the border, and a tile that overhangs it
         self._maps.append(aligned_bytes(before + rows * MAX_PITCH * made.pixel_bytes))
         return self._maps[-1].ctypes.data + before
 
@@ -87,7 +87,7 @@ class Workspace:
         if (drawn, threads) not in self._tables:
             self._tables[drawn, threads] = self._table(self._program.drawn if drawn else self._program.steady, threads)
         while len(self._scratch) < threads:
-            self._scratch.append(aligned_bytes(2 * self._program.target.chunk * TILE_BYTES))
+            self._scratch.append(aligned_bytes(self._program.scratch_bytes))
         table, progress = self._tables[drawn, threads], np.zeros(2, np.int64)
 
         def run(scratch: np.ndarray) -> None:

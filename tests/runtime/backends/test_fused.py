@@ -26,7 +26,6 @@ from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.backends.cuda.driver import gpu_problem
 from ptrt.runtime.bundle.graphs import FUSED, Graph
 from ptrt.runtime.bundle.manifest import Bundle, GraphContent
-from ptrt.runtime.core import winograd
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.imaging.slices import MAX_SIDE
@@ -35,7 +34,7 @@ pytestmark = pytest.mark.plain_install
 
 TASK = Task(("t1",), "t2")
 # AVX-512's layout without its instructions, so that any processor checks its blocks and lanes.
-WIDE = AVX512._replace(name="wide", features=(), dot=None)
+WIDE = AVX512._replace(name="wide", features=(), byte_dot=None, short_dot=None)
 TARGETS = pytest.mark.parametrize("target", [*host_targets(), PORTABLE, WIDE], ids=lambda target: target.name)
 
 
@@ -49,10 +48,6 @@ def random_graph(rng, wide, deep):
         arrays = {"weights": rng.integers(-127, 128, shape, np.int8), "scales": np.full(shape[0], scale, "f4")}
         arrays |= {name: rng.integers(20, 120, shape[0]).astype("f4") for name in ("biases", "blank")}
         geometry = {"stride": stride, "upsample": shape[-1] == 2, "zero": zero, "addend_scale": 0.5}
-        if (stride, shape[1] % 32, shape[2]) == (1, 0, 3):
-            arrays["winograd"], arrays["multipliers"] = 1, 2 ** rng.integers(12, 15, 16, np.int16)
-            arrays["tile_weights"] = rng.integers(-30, 31, (16, *shape[:2]), np.int8)
-            arrays["tile_scales"] = 2 ** rng.integers(0, 2, (16, shape[0])).astype("f4")
         operations.append({"op": "convolve", "inputs": inputs, "output": output, **geometry, **arrays})
 
     layer(["x"], "skip", (wide, 8, 3, 3), zero=30)
@@ -91,17 +86,6 @@ def run(workspace, stack, mask, threads=1):
     return workspace.outputs(*mask.shape)[0][0].copy()
 
 
-def in_tiles(layer, source):
-    _, height, width = source.shape
-    tiles = sliding_window_view(np.pad(source, [(0, 0), (1, 2), (1, 2)]), (4, 4), (1, 2))[:, :height:2, :width:2]
-    positions = tiles.reshape(*tiles.shape[:3], 16) @ winograd.in_two_axes(winograd.INPUT).T
-    steps = winograd.UNIT / layer["multipliers"]
-    rounded = (np.floor(positions / steps + 0.5) + winograd.ZEROS).clip(0, 255) - winograd.ZEROS
-    sums = np.einsum("iyxp,poi,po->oyxp", rounded * steps, layer["tile_weights"], layer["tile_scales"], optimize=True)
-    blocks = (sums @ winograd.in_two_axes(winograd.OUTPUT).T).reshape(*sums.shape[:3], 2, 2).swapaxes(2, 3)
-    return blocks.reshape(len(sums), 2 * sums.shape[1], -1)[:, :height, :width]
-
-
 def in_numpy(operations, stack, mask):
     """As docs/bundle-format.md defines each operation."""
     height, width = mask.shape
@@ -109,9 +93,7 @@ def in_numpy(operations, stack, mask):
     maps = {"x": (np.floor(folded * 64 + 90.5).clip(0, 255), 90)}
     for layer in operations[3:-1]:
         (source, zero), weights = maps[layer["inputs"][0]], layer["weights"].astype(float)
-        if layer.get("winograd"):
-            sums = in_tiles(layer, source)
-        elif layer["upsample"]:
+        if layer["upsample"]:
             sums = np.einsum("iyx,oiab->oyaxb", source - zero, weights).reshape(len(weights), 2 * source.shape[1], -1)
         else:
             side, step = weights.shape[-1], layer["stride"]
@@ -143,6 +125,20 @@ def test_any_size_and_mask_give_numpy_s_answer(target, tmp_path_factory, seed, w
         np.testing.assert_array_equal(found, in_numpy(operations, stack, mask))
 
 
+@TARGETS
+@pytest.mark.parametrize("wide", [112, 128])
+def test_extreme_weights_and_inputs_overflow_nothing(target, tmp_path, wide):
+    """At 112 inputs Winograd's outputs just fit in 32 bits, and at 128 the layer must run directly."""
+    rng = np.random.default_rng(0)
+    operations = random_graph(rng, wide, 16)
+    operations[9]["biases"][:] = 1e6  # every input of the next layer is 255
+    operations[10]["weights"][::2], operations[10]["weights"][1::2] = 127, -128
+    operations[10]["scales"][:] = 2.0**-19
+    stack, mask = rng.integers(0, 256, (2, 24, 40)) / 128, np.ones((24, 40), bool)
+    found = run(loaded(operations, tmp_path, target), stack, mask)
+    np.testing.assert_array_equal(found, in_numpy(operations, stack, mask))
+
+
 @pytest.mark.skipif(not host_targets(), reason="LLVM may lack x86 here")
 @pytest.mark.parametrize("target", [AVX512, AVX_VNNI], ids=lambda target: target.name)
 def test_the_vnni_kernels_are_valid_and_compile_to_its_dot_product(target):
@@ -155,7 +151,7 @@ def test_the_vnni_kernels_are_valid_and_compile_to_its_dot_product(target):
     (module := binding.parse_assembly(str(build(target)))).verify()
     machine = binding.Target.from_default_triple().create_target_machine(features="+" + ",+".join(target.features))
     code = machine.emit_assembly(module)
-    assert "vpdpbusd" in code and "vpmulhrsw" in code and ("zmm" in code) == (target is AVX512)
+    assert "vpdpbusd" in code and "vpdpwssd" in code and ("zmm" in code) == (target is AVX512)
 
 
 def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):
@@ -183,11 +179,7 @@ def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):
         (3, {"scales": np.ones(4, "f4")}),
         (3, {"weights": np.ones((16, 8, 2, 2), np.int8), "upsample": True}),
         (4, {"output": "skip"}),
-        (6, {"stride": 2}),
-        (6, {"multipliers": np.zeros(16, np.int16)}),
-        (6, {"tile_weights": np.ones((16, 16, 64), np.int8)}),
         (8, {"inputs": ["quarter", "skip"]}),
-        (10, {"winograd": 1}),
         (10, {"addend_scale": "half"}),
         (11, {"stride": 2}),
         (12, {"inputs": ["sum"]}),
