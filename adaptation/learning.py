@@ -1,8 +1,6 @@
 """Learning the rows of constants that a site's tasks have to themselves. All other weights stay as they are."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +10,7 @@ from ptrt.adaptation.site import Site
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.model.task_layers import TASK_ROWS
 from ptrt.runtime.core.tasks import Task
-from ptrt.training.batches import Part, Sampler
+from ptrt.training.batches import Sampler
 from ptrt.training.budget import Budget, spend
 from ptrt.training.objectives import rollout_loss
 from ptrt.training.optimiser import Optimiser
@@ -44,7 +42,8 @@ def site_sampler(site: Site, model: ProbBBDM) -> Sampler:
 
 def rows_of(model: ProbBBDM, task: Task) -> Rows:
     index = model.architecture.tasks.index(task.key)
-    return {name: rows[index].numpy().copy() for name, rows in model.state_dict().items() if name.endswith(TASK_ROWS)}
+    own = ((name, rows) for name, rows in model.state_dict().items() if name.endswith(TASK_ROWS))
+    return {name: rows[index].numpy().copy() for name, rows in own if not name.startswith("drawer")}
 
 
 def usual_steps(tasks: list[Task]) -> int:
@@ -56,17 +55,13 @@ def learn(model: ProbBBDM, sampler: Sampler, steps: int) -> dict[Task, Rows]:
     chosen = [model.architecture.tasks.index(task.key) for task in sampler.tasks]
     student = ProbBBDM(sampler.recipe.architecture)
     student.load_state_dict({n: p[chosen] if n.endswith(TASK_ROWS) else p for n, p in model.state_dict().items()})
+    student.drawer = None  # a draw follows the default image, and nothing would judge a change to its texture
     for name, parameter in student.named_parameters():
         parameter.requires_grad_(name.endswith(TASK_ROWS))
     optimiser = Optimiser(student, sampler.recipe)
 
-    def loss_of(draw: Callable[[], Part]) -> torch.Tensor:
-        with torch.autocast("cpu", enabled=False):
-            part = draw()
-        return rollout_loss(student, part, sampler.recipe)
-
     def step() -> torch.Tensor:
-        return optimiser.step(*(partial(loss_of, draw) for draw in sampler.parts(BATCH)))
+        return optimiser.step(*sampler.losses(BATCH, rollout_loss, student))
 
     for _ in tqdm(spend(Budget(steps), optimiser, step), total=steps, unit="step", disable=None, leave=False):
         pass

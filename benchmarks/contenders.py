@@ -17,7 +17,8 @@ from ptrt.runtime.backends.selection import Selector
 from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import Draw, Slices, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices, Window
 
 OURS, REFERENCE, CROPPED = "ptrt", "torch-eager", "-cropped"
 SAME_CROP = "ptrt-whole-crop"

@@ -19,7 +19,8 @@ from ptrt.runtime.core.errors import BackendUnavailable, require
 from ptrt.runtime.core.network import IMAGE
 from ptrt.runtime.core.onnx_sessions import onnxruntime, session_options
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import Draw, Slices, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices, Window
 
 
 def whole_slices(slices: Slices, batch: int) -> list[Window]:

@@ -15,7 +15,8 @@ from ptrt.export.exporter import backend_of_kind
 from ptrt.runtime.bundle.graphs import FP32, Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import Draw
+from ptrt.runtime.imaging.draws import LATENT_LIMIT, Draw
+from ptrt.runtime.imaging.slices import Slices, Window
 
 DRAW = Draw(seed=1, number=0)
 PEAK_SLICES = 48
@@ -96,8 +97,15 @@ def _float_graphs(bundle: Bundle, examples: dict[Task, list[Example]]) -> dict[T
     known: dict[bytes, np.ndarray] = {}
     with backend_of_kind(bundle, FP32, 1) as backend:
 
+        def feed(slices: Slices, window: Window, draw: Draw | None) -> dict[str, np.ndarray]:
+            inputs = backend.inputs(slices, window, draw)
+            if draw and bundle.network.draw_steps:  # the ranges must hold for the furthest protocol
+                inputs["noise"][:, -1] = LATENT_LIMIT * np.sign(inputs["noise"][:, -1])
+            return inputs
+
         def load(task: Task, draw: Draw | None) -> Fit:
-            feeds = [backend.inputs(e.slices, at, draw) for e in examples[task] for at in backend.windows(e.slices)]
+            places = [(e.slices, window) for e in examples[task] for window in backend.windows(e.slices)]
+            feeds = [feed(*place, draw and draw._replace(number=number)) for number, place in enumerate(places)]
             return Fit(Topology(whole_model(bundle.content(Graph(task, FP32, draw is not None))), known), feeds)
 
         return {task: Pair(load(task, None), load(task, DRAW)) for task in examples}

@@ -43,7 +43,7 @@ def qdq_graph(graph: Topology, ranges: dict[str, Range], weights: dict[str, Roun
         node = NodeProto()
         node.CopyFrom(original)
         if is_integer(node):
-            values, scales, *_ = weights[node.input[1]]
+            values, scales = weights[node.input[1]]
             transposed = node.op_type == "ConvTranspose"
             node.input[0] = activation(node.input[0])
             stored = values.swapaxes(0, 1) if transposed else values

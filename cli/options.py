@@ -29,7 +29,8 @@ MaskFolder = Annotated[Path | None, Option(metavar="DIR", help="A folder with a 
 Backend = Annotated[BackendName | None, Option(case_sensitive=False, help="[default: auto, what finishes first]")]
 Precision = Annotated[PrecisionName | None, Option(case_sensitive=False, help="[default: the back end's own]")]
 Samples = Annotated[
-    int | None, Option(min=2, max=MAX_SAMPLES, help="Write the mean of this many draws, and their deviation as _sd.")
+    int | None,
+    Option(min=1, max=MAX_SAMPLES, help="1 writes a draw with a real scan's texture. More write a mean, and _sd."),
 ]
 Sd = Annotated[bool, Option("--sd", help="Also write the error that the model expects of each voxel, as _sd.")]
 Seed = Annotated[int, Option(min=0, help="Seeds the draws of --samples.")]

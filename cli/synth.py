@@ -11,6 +11,7 @@ from ptrt.cli import options
 from ptrt.cli.options import value_of
 from ptrt.cli.startup import import_lean
 from ptrt.cli.text import printable
+from ptrt.runtime.core.choices import has_spread
 from ptrt.runtime.core.errors import OutputError
 from ptrt.runtime.core.tasks import CONTRASTS, display
 
@@ -70,9 +71,8 @@ def synth(
             with timings.of("read"):
                 read = synthesizer.read(scan, others=scans, source=value_of(source), target=value_of(target), mask=mask)
         sources, extras = [read.given, *(other for _, other in read.others)], list(filter(None, (report, preview)))
-        check_destination(
-            out, sources, synthesizer.bundle.files, sd or samples is not None, overwrite, extras
-        )  # before the work
+        # Before the work, so that a bad name costs no time.
+        check_destination(out, sources, synthesizer.bundle.files, sd or has_spread(samples), overwrite, extras)
         job = synthesizer.prepare(read.given, others=read.others, source=read.source, timings=timings)
         if target is None:
             check_name_fits(out, job.sources, job.task(read.target, synthesizer.bundle.network).target)

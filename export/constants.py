@@ -35,7 +35,8 @@ def _layer_constants(model: ProbBBDM, layer: Layer, task: Task) -> dict[str, Ten
 
 
 def _times(model: ProbBBDM, layer: Layer) -> list[float | None]:
-    return [None] if layer.time_bias is None else [*bridge_times(model.architecture.steps)[:-1]]
+    shape, draws = model.architecture, model.drawer is not None and layer in model.drawer.modules()
+    return [None] if layer.time_bias is None else [*bridge_times(shape.draw_steps if draws else shape.steps)[:-1]]
 
 
 class _Placeholder(Layer):

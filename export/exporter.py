@@ -143,6 +143,7 @@ def _network(model: ProbBBDM) -> Network:
         shape.context_mm,
         croppable=not shape.bbdm_denoiser,
         latent_skip=shape.latent_skip,
+        draw_steps=shape.draw_steps,
         contrasts=tuple(name for name in CONTRASTS if any(name in task.contrasts for task in tasks)),
         labels=shape.labels,
         # Only with the skip has the latent's deviation been trained to be that of the error.

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ptrt.runtime.core.network import noise_planes
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -25,7 +27,9 @@ class Architecture:
     """BBDM's own U-Net, with GroupNorm and attention, in place of plain convolutions."""
     guide_width: int = 32
     latent_skip: bool = False
-    """Whether the latent's draw is also added straight to the result, which a light denoiser would blur."""
+    """Whether noise of the prior's σ is added straight to a draw, so that σ has learnt the size of the error."""
+    draw_steps: int = 0
+    """Of the second bridge, which has one latent for the whole scan. With none, a draw has one for each pixel."""
     context_slices: int = 5
     context_mm: float = 2.0
     variance: float = 0.005
@@ -40,6 +44,10 @@ class Architecture:
     def stride(self) -> int:
         """Slices must be a multiple of this on each side."""
         return 2 ** max(len(levels.widths) for levels in (self.encoder, self.denoiser) if levels)
+
+    @property
+    def noise_planes(self) -> int:
+        return noise_planes(self.steps, self.draw_steps)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Architecture":

@@ -10,7 +10,7 @@ import torch
 from ptrt.model.architecture import Architecture
 from ptrt.model.prob_bbdm import ProbBBDM
 
-FORMAT_VERSION = 3  # older ones lack fields of the architecture, whose defaults give their behaviour
+FORMAT_VERSION = 4  # older ones lack fields of the architecture, whose defaults give their behaviour
 CHECKPOINT = "checkpoint.safetensors"
 
 

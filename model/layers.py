@@ -127,3 +127,15 @@ class PlainUNet(nn.Module):
         for level, skip in zip(reversed(self.up), reversed(skips[:-1]), strict=True):
             x = run(level, x, skip)
         return x
+
+
+class LightDenoiser(nn.Module):
+    """From a point on a bridge to an image, both folded."""
+
+    def __init__(self, levels: Levels, tasks: int, gain: float = 0.2) -> None:
+        super().__init__()
+        self.body = PlainUNet(Layer(FOLDED, levels.widths[0], tasks, timed=True), levels, tasks, timed=True)
+        self.head = Layer(levels.widths[0], FOLDED, tasks, kernel=1, relu=False, timed=True, gain=gain)
+
+    def forward(self, state: Tensor, condition: Condition, guide: Tensor | None) -> Tensor:
+        return self.head(self.body(state, condition, guide), condition)

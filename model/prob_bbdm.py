@@ -12,7 +12,8 @@ from ptrt.model import bridge
 from ptrt.model.architecture import Architecture
 from ptrt.model.bbdm_unet import BBDMUNet
 from ptrt.model.classifier import ContrastClassifier
-from ptrt.model.layers import FOLDED, Condition, Layer, PlainUNet, fold, unfold
+from ptrt.model.drawing import Drawer
+from ptrt.model.layers import FOLDED, Condition, Layer, LightDenoiser, PlainUNet, fold, unfold
 from ptrt.model.task_layers import Readout, SourceLayer
 from ptrt.runtime.core.tasks import Task
 
@@ -21,7 +22,11 @@ TYPICAL_LOG_ERROR = -2.0
 
 
 class VariationalEncoder(nn.Module):
-    """The latent is z = mean(y) + project(u). The prior of u is N(0, σ(y)²), and the posterior also sees x_0."""
+    """Gives a guide mean(y) and a deviation σ(y).
+
+    In a model with no `Drawer`, a draw's guide is mean(y) + project(u). The prior of u is N(0, σ(y)²), and the
+    posterior also sees x_0.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -35,9 +40,10 @@ class VariationalEncoder(nn.Module):
         self.spread_hidden = Layer(width, guide, tasks, kernel=1 if own else 3)
         self.spread = Layer(guide, FOLDED, tasks, kernel=1, relu=False, gain=0.1)
         nn.init.constant_(self.spread.task_bias, TYPICAL_LOG_ERROR * architecture.latent_skip)
-        self.project = Layer(FOLDED, guide, tasks, relu=False, gain=0.1)
-        self.posterior_hidden = Layer(FOLDED, guide, tasks)
-        self.posterior_out = Layer(guide, 2 * FOLDED, tasks, relu=False, gain=0.1)
+        if not architecture.draw_steps:
+            self.project = Layer(FOLDED, guide, tasks, relu=False, gain=0.1)
+            self.posterior_hidden = Layer(FOLDED, guide, tasks)
+            self.posterior_out = Layer(guide, 2 * FOLDED, tasks, relu=False, gain=0.1)
         if own:  # only tasks with several sources run these two, which start out changing nothing
             self.mixer = Layer(width, width, tasks, gain=0)
             self.shortcut = SourceLayer(self.inputs, guide, named, kernel=1, relu=False, gain=0)
@@ -64,22 +70,8 @@ class VariationalEncoder(nn.Module):
 
 
 def kl_divergence(shift: Tensor, log_ratio: Tensor) -> Tensor:
-    """KL(posterior || prior) of each element, from the output of `VariationalEncoder.posterior`."""
+    """KL(posterior || prior) of each element, from the posterior's mean and log σ in units of the prior's σ."""
     return 0.5 * (shift**2 + (2 * log_ratio).exp() - 1) - log_ratio
-
-
-class LightDenoiser(nn.Module):
-    """Predicts x_0 directly."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        tasks = len(architecture.tasks)
-        stem = Layer(FOLDED, architecture.denoiser.widths[0], tasks, timed=True)
-        self.body = PlainUNet(stem, architecture.denoiser, tasks, timed=True)
-        self.head = Layer(architecture.denoiser.widths[0], FOLDED, tasks, kernel=1, relu=False, timed=True, gain=0.2)
-
-    def forward(self, state: Tensor, condition: Condition, guide: Tensor | None) -> Tensor:
-        return self.head(self.body(state, condition, guide), condition)
 
 
 class ProbBBDM(nn.Module):
@@ -90,9 +82,10 @@ class ProbBBDM(nn.Module):
         self.denoiser = (
             BBDMUNet(architecture.denoiser, architecture.guide_width)
             if architecture.bbdm_denoiser
-            else LightDenoiser(architecture)
+            else LightDenoiser(architecture.denoiser, len(architecture.tasks))
         )
         self.classifier = ContrastClassifier(len(architecture.labels))
+        self.drawer = Drawer(architecture) if architecture.draw_steps else None
 
     def source_of(self, stack: Tensor) -> Tensor:
         """The first source's own slice, without its neighbours, folded."""
@@ -123,14 +116,10 @@ class ProbBBDM(nn.Module):
 
         return bridge.sample(predict, source, times, self.architecture.variance, noise)
 
-    def image(self, estimate: Tensor, u: Tensor | None) -> Tensor:
-        """The result, from the last estimate and the latent's draw."""
-        return unfold(estimate + u if u is not None and self.architecture.latent_skip else estimate)
-
     def forward(self, stack: Tensor, task: Tensor, noise: Tensor | None = None) -> Tensor:
         """[N, sources × context, H, W] to [N, 1, H, W].
 
-        `noise` is [N, steps, H, W]: the latent's draw, then the bridge's.
+        `noise` is [N, planes, H, W], as docs/bundle-format.md describes it.
         """
         return self.outputs(stack, task, noise, with_deviation=False)[0]
 
@@ -138,14 +127,19 @@ class ProbBBDM(nn.Module):
         self, stack: Tensor, task: Tensor, noise: Tensor | None = None, *, with_deviation: bool
     ) -> tuple[Tensor, ...]:
         """The image, and if asked the deviation that the model expects of each of its pixels."""
-        steps, condition, guide, u, extra = self.architecture.steps, Condition(task), None, None, []
-        draws = None if noise is None else [fold(noise[:, step : step + 1]) for step in range(steps)]
-        if self.encoder is not None:
-            features, guide = self.encoder(stack, condition)
-            if draws or with_deviation:
-                deviation = self.encoder.prior(features, condition).exp()
-                extra = [unfold(deviation)] if with_deviation else []
-            if draws:
-                u = deviation * draws[0]
-                guide = self.encoder.latent(guide, u, condition)
-        return self.image(self.walk(self.source_of(stack), task, guide, draws[1:] if draws else None)[-1], u), *extra
+        condition, source = Condition(task), self.source_of(stack)
+        planes = [] if noise is None else [fold(noise[:, at : at + 1]) for at in range(self.architecture.noise_planes)]
+        if self.encoder is None:
+            return (unfold(self.walk(source, task, None, planes[1:] if planes else None)[-1]),)
+        features, guide = self.encoder(stack, condition)
+        if planes or with_deviation:
+            deviation = self.encoder.prior(features, condition).exp()
+        if planes and self.drawer is None:
+            u = deviation * planes[0]
+            image = self.walk(source, task, self.encoder.latent(guide, u, condition), planes[1:])[-1]
+            image = image + u if self.architecture.latent_skip else image
+        else:
+            image = self.walk(source, task, guide)[-1]
+        if planes and self.drawer is not None:
+            image = self.drawer(image, deviation, *self.drawer.read(features, image, condition), planes, condition)
+        return (unfold(image), unfold(deviation)) if with_deviation else (unfold(image),)

@@ -39,9 +39,9 @@ class Timings(dict[str, float]):
 @dataclass(frozen=True)
 class Synthesis:
     image: nib.Nifti1Image = field(repr=False)
-    """Float32 on the input's grid: 0 outside the brain, and a median near 1000 inside. With samples, their mean."""
+    """Float32 on the input's grid: 0 outside the brain, and a median near 1000 inside. Or a draw, or their mean."""
     deviation: nib.Nifti1Image | None = field(repr=False)
-    """With `sd`, the error that the model expects of each voxel. With samples, their standard deviation."""
+    """With `sd` or several samples, the error to expect of each voxel."""
     input: Source = field(repr=False)
     others: tuple[Source, ...] = field(repr=False)
     model_files: tuple[Path, ...] = field(repr=False)
@@ -121,7 +121,7 @@ class Synthesis:
     def to_bytes(self, *, deviation: bool = False) -> bytes:
         """The image, or its deviation, as the content of a .nii.gz file."""
         if (image := self.deviation if deviation else self.image) is None:
-            raise OutputError("this result has no deviation; ask for one with sd or samples")
+            raise OutputError("this result has no deviation; ask for one with sd or several samples")
         with self.timings.of("write"), BytesIO() as stream:
             stream_nifti(image, stream, compress=True)
             return stream.getvalue()

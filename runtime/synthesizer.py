@@ -16,7 +16,7 @@ from ptrt.runtime.backends.sampling import image_and_deviation
 from ptrt.runtime.backends.selection import Choice, Selector
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.profiles import open_bundle
-from ptrt.runtime.core.choices import check_sampling
+from ptrt.runtime.core.choices import check_sampling, has_spread
 from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing_memory
 from ptrt.runtime.core.network import DEVIATION
 from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, contrast_named
@@ -163,7 +163,7 @@ class Synthesizer:
         if self._closed.is_set():
             raise PtrtError("this Synthesizer is closed")
         if sd and DEVIATION not in self.bundle.network.outputs:
-            remedy = "export it again" if self.bundle.network.latent_skip else "use --samples"
+            remedy = "export it again" if self.bundle.network.latent_skip else "use --samples 8"
             raise BundleError(f"{self.bundle.folder}: gives no deviation of its own for --sd; {remedy}")
         with needing_memory(job.scans[0].given.scan.name):
             return self._make(job, job.task(target, self.bundle.network), sd, samples, seed)
@@ -172,11 +172,11 @@ class Synthesizer:
         timings, noisy = Timings(job.timings), samples is not None
         with timings.of("prepare"):
             passes = job.passes(task)
-        own_deviation = DEVIATION in self.bundle.network.outputs
+        own_deviation, with_deviation = DEVIATION in self.bundle.network.outputs, sd or has_spread(samples)
         maps: list[np.ndarray] = []
         choices: list[Choice] = []
         for part, slices in passes:
-            choice, made = self._compute(slices, part, samples, seed, timings)
+            choice, made = self._compute(slices, part, samples, seed, job.grid.slice_mm, timings)
             with timings.of("network"):
                 for whole, piece in zip(maps, made, strict=False):
                     np.copyto(whole, piece, where=slices.mask)
@@ -185,14 +185,16 @@ class Synthesizer:
         (first, *further), graph = job.scans, backend.graph(task, noisy)
         with timings.of("restore"):
             like, what = first.given.scan.image, made_from(task.target, job.sources)
-            guess = "; enhancement is a guess" * (task.target == ENHANCED)
-            image = image_like(like, job.grid.restore(maps[0], OUTPUT_FLOOR), what + guess)
-            deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if sd or noisy else None
+            caveats = ", a draw" * (samples == 1) + "; enhancement is a guess" * (task.target == ENHANCED)
+            image = image_like(like, job.grid.restore(maps[0], OUTPUT_FLOOR), what + caveats)
+            deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if with_deviation else None
             cube = least_certain_cube(maps[1], first.slices.mask, job.grid.slice_mm) if own_deviation else None
         least_certain = {"error": round(cube.error, 3), "ras_mm": job.grid.in_the_world(cube.centre)} if cube else None
         doubts, overlay = doubts_of(job, task, least_certain), self.bundle.overlay
         unadapted = [str(part) for part, _ in passes if overlay.name and part not in overlay.tasks]
         lacked = [f"the profile has no {name} task, so that ran as the model has it" for name in unadapted]
+        if samples == 1 and self.bundle.network.latent_skip and not self.bundle.network.draw_steps:
+            lacked.append("this model has learnt no texture, so its draw is its default image plus white noise")
         return Synthesis(
             image=image,
             deviation=deviation,
@@ -227,14 +229,14 @@ class Synthesizer:
         )
 
     def _compute(
-        self, slices: Slices, task: Task, samples: int | None, seed: int, timings: Timings
+        self, slices: Slices, task: Task, samples: int | None, seed: int, slice_mm: float, timings: Timings
     ) -> tuple[Choice, list[np.ndarray]]:
         while True:
             with timings.of("load"):
                 choice = self._selector.choose(task, samples)
             try:
                 with timings.of("network"):
-                    return choice, image_and_deviation(choice.backend, slices, task, samples, seed)
+                    return choice, image_and_deviation(choice.backend, slices, task, samples, seed, slice_mm)
             except PtrtError as error:
                 self._selector.discard(choice.backend)
                 if not isinstance(error, Closed):  # after another thread's failure, this one's scan is still sound

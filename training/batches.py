@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from ptrt.training.regions import BRIGHT_SPOT, TUMOUR
 from ptrt.training.subjects import CANVAS, SLICE_MM, TISSUE_FLOOR
 
 SOURCES_OF_PARTS = (3, 2, 1, 1)
-SIDE_SHARE = 36  # one slice in this many also trains the latent and the indifference to cropping
+SIDE_SHARE = 36  # one slice in this many also trains the draws and the indifference to cropping
 EDGE_MARGIN = 6
 HEALTHY_ODDS = 2.0
 MISALIGNED_CHANCE = 0.2
@@ -47,6 +47,9 @@ class Batch(NamedTuple):
     is_ceiling: Tensor
     """[N, 1, 1, 1]: whether the target only says how bright a healthy FLAIR can be."""
     task: Tensor
+
+    def first(self, count: int) -> "Batch":
+        return Batch._make([*(tensor[:count] for tensor in self[:-1]), self.task])
 
 
 class Part(NamedTuple):
@@ -110,6 +113,16 @@ class Sampler:
         return [
             partial(self._draw, count, Dice(each, self.device), side_slices(part)) for part, count in enumerate(counts)
         ]
+
+    def losses(self, size: int, loss: Callable[[Any, Part, Recipe], Tensor], model: Any) -> list[Callable[[], Tensor]]:
+        """For `Optimiser.step`: each draws one part, and gives the model's loss on it."""
+
+        def loss_of(draw: Callable[[], Part]) -> Tensor:
+            with torch.autocast(self.device.type, enabled=False):
+                part = draw()
+            return loss(model, part, self.recipe)
+
+        return [partial(loss_of, draw) for draw in self.parts(size)]
 
     def _draw(self, sources: int, dice: Dice, side_slices: int) -> Part:
         odds = self.subject_odds(HEALTHY_ODDS)

@@ -1,5 +1,6 @@
 """How far along a run is, and the learning rate that follows from it."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class Budget:
     plateau_rate: float = 1.0
     best_ssim: float = 0.0
     stale_validations: int = 0
+
+    @classmethod
+    def of_minutes(cls, minutes: float) -> "Budget":
+        return cls(sys.maxsize, 60 * minutes)
 
     @property
     def spent(self) -> float:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from ptrt.runtime.core.errors import BackendUnavailable, BundleError, InputError
 from ptrt.runtime.core.files import check_output, write_bytes, write_json
 from ptrt.runtime.core.tasks import CONTRASTS, Task
 from ptrt.runtime.imaging.pictures import picture_grid
-from ptrt.training.batches import Part, Sampler
+from ptrt.training.batches import Sampler
 from ptrt.training.budget import Budget, spend
 from ptrt.training.memory import keep_freed_memory
 from ptrt.training.naming import NamingLessons, load_other_scans
@@ -38,6 +37,8 @@ CPU_STEPS_PER_LESSON = 4  # of the classifier
 
 
 def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"{name} is no device; choose auto, cpu or cuda")
     if name == "cuda" and not torch.cuda.is_available():
         raise BackendUnavailable("PyTorch finds no usable GPU; run `ptrt doctor`, or pass --device cpu")
     return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
@@ -89,7 +90,7 @@ def train(
     if split.incomplete:
         say(f"left out for lack of a contrast: {', '.join(names['incomplete'])}")
 
-    batch = recipe.batch if hardware.type == "cuda" else recipe.cpu_batch
+    batch = recipe.batch_on(hardware)
     slices = 1 if recipe.middle_slices_only else min(SLICES_PER_SUBJECT, 70 * len(taught))
     epoch = max(1, len(split.training) * slices // batch)
     budget = Budget(**facts["budget"]) if facts else Budget(recipe.epochs * epoch)
@@ -143,13 +144,8 @@ def train(
         say_left_out()
         say(f"step {budget.steps}, {progress['skipped']} not finite, SSIM/PSNR: {scores}")
 
-    def loss_of(draw: Callable[[], Part]) -> torch.Tensor:
-        with torch.autocast(hardware.type, enabled=False):
-            part = draw()
-        return OBJECTIVES[recipe.objective](optimiser.model, part, recipe)
-
     def step() -> torch.Tensor:
-        losses = [partial(loss_of, draw) for draw in sampler.parts(batch)]
+        losses = sampler.losses(batch, OBJECTIVES[recipe.objective], optimiser.model)
         naming = hardware.type == "cuda" or budget.steps % CPU_STEPS_PER_LESSON == 0
         return optimiser.step(*losses, beside=lessons.loss(optimiser.model.classifier) if naming else None)
 
@@ -186,7 +182,7 @@ def activation_peak(model: Any, sampler: Sampler) -> float:
     with PeakRecorder() as recorder:
         for batch in batches:
             stack = batch.stack[: max(1, PEAK_SLICES // len(sampler.tasks))]
-            noise = torch.randn(len(stack), model.architecture.steps, *stack.shape[2:])
+            noise = torch.randn(len(stack), model.architecture.noise_planes, *stack.shape[2:])
             model(stack, batch.task, noise.to(sampler.device))
     return recorder.peak
 
@@ -202,7 +198,7 @@ def _read_state(run: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
 
 def check_same_model(run: Path, recipe: Recipe) -> None:
     started = Recipe.from_dict(_read_state(run)[1]["recipe"]).architecture
-    asked, unset = recipe.architecture, ("latent_skip", "task_kernels", "labels", "tasks")
+    asked, unset = recipe.architecture, ("latent_skip", "draw_steps", "task_kernels", "labels", "tasks")
     other_task = len(asked.tasks) == 1 and asked.tasks != started.tasks
     if other_task or started != replace(asked, **{field: getattr(started, field) for field in unset}):
         raise InputError(f"{run}: was started with another preset, width or task; leave those options out to resume")

@@ -5,16 +5,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ptrt.model import bridge
-from ptrt.model.layers import Condition, fold, unfold
+from ptrt.model.drawing import Drawer
+from ptrt.model.layers import FOLDED, Condition, fold, unfold
 from ptrt.model.prob_bbdm import ProbBBDM, kl_divergence
-from ptrt.training import losses
+from ptrt.training import losses, realism
 from ptrt.training.batches import Part
 from ptrt.training.presets import Recipe
 
 EARLY_STEP_WEIGHT = 0.4
 SPREAD_WEIGHT = 0.03
-SAMPLE_WEIGHT = 0.6
-EVIDENCE_WEIGHT = 0.1
+DRAW_WEIGHT = 0.1  # small, so that it takes little of the norm that gradients are clipped to
 CROP_WEIGHT = 1.0
 CROP_PADDING = 8
 
@@ -42,28 +42,48 @@ def rollout_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
     if not (count := part.side_slices):
         return loss
 
-    stack, target, scale, result = (images[:count] for images in (batch.stack, target, scale, result))
-    mean, deviation = mean[:count], log_deviation[:count].exp()
-
-    def noise() -> Tensor:
-        return part.dice.normal(*deviation.shape[1:])[:count]
-
-    # A posterior draw must come nearer the target, and a prior draw must move each pixel by its own u.
-    shift, log_ratio = encoder.posterior(mean, fold(target), condition)
-    prior_u = deviation.detach() * noise()
-    u = torch.cat([deviation * (shift + log_ratio.exp() * noise()), prior_u])
-    guide = encoder.latent(torch.cat([mean, mean]), u, condition)
-    steps = [torch.cat([noise(), noise()]) for _ in early]
-    drawn = model.walk(torch.cat([model.source_of(stack)] * 2), batch.task, guide, steps)[-1]
-    posterior, sample = model.image(drawn, u).chunk(2)
-    evidence = ((posterior - target) * scale).abs().mean() + recipe.kl_weight * kl_divergence(shift, log_ratio).mean()
-    astray = (sample - result.detach() - unfold(prior_u)) * scale
-    loss = loss + EVIDENCE_WEIGHT * evidence + SAMPLE_WEIGHT * astray.abs().mean()
+    stack, scale, result = (images[:count] for images in (batch.stack, scale, result))
+    if model.drawer is not None:
+        first = Part(batch.first(count), part.dice)
+        known = (tensor[:count].detach() for tensor in (features, last, log_deviation))
+        loss = loss + DRAW_WEIGHT * _drawer_loss(model.drawer, first, recipe, *known)
 
     # The runtime crops to the brain, so blank margins must not change the answer.
     margin = max(CROP_PADDING, model.architecture.stride)
     uncropped = model(functional.pad(stack, [margin] * 4), batch.task)[..., margin:-margin, margin:-margin]
     return loss + CROP_WEIGHT * (((uncropped - result) * scale).square().mean((1, 2, 3)) + 1e-8).sqrt().mean()
+
+
+def draw_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
+    """Only the drawer learns from this, so the default image stays as it is."""
+    encoder, batch, condition = model.encoder, part.batch, Condition(part.batch.task)
+    assert encoder is not None and model.drawer is not None
+    with torch.no_grad():
+        features, mean = encoder(batch.stack, condition)
+        default = model.walk(model.source_of(batch.stack), batch.task, mean)[-1]
+        log_deviation = encoder.prior(features, condition).float()
+    return _drawer_loss(model.drawer, part, recipe, features, default, log_deviation)
+
+
+def _drawer_loss(
+    drawer: Drawer, part: Part, recipe: Recipe, features: Tensor, default: Tensor, log_deviation: Tensor
+) -> Tensor:
+    """Two draws with one latent from the posterior, which sees the target, and its KL term."""
+    batch, condition, count = part.batch, Condition(part.batch.task), len(default)
+    known = batch.mask & ~batch.is_ceiling
+    tissue, (gains, guide) = fold(known.float()), drawer.read(features, default, condition)
+    shift, log_ratio = drawer.posterior(gains, default * tissue, fold(batch.target) * tissue)
+    latent = (shift + log_ratio.exp() * part.dice.normal(FOLDED, 1, 1)[:count]) * tissue
+
+    def white() -> Tensor:
+        return torch.cat([part.dice.normal(*default.shape[1:])[:count] * tissue for _ in range(2)])
+
+    *shared, latent = (torch.cat([one, one]) for one in (default, log_deviation.exp(), gains, guide, latent))
+    drawn = drawer(*shared, [*(white() for _ in drawer.times[1:]), latent], condition)
+    scale = known / batch.peak
+    first, second = (draw * scale for draw in unfold(drawn).chunk(2))
+    divergence = kl_divergence(shift, log_ratio).mean()
+    return realism.unlikeness(first, second, batch.target * scale) + recipe.kl_weight * divergence
 
 
 def bridge_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:

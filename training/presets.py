@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
+
 from ptrt.model.architecture import Architecture, Levels
 from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, PAPER_TASKS
 
@@ -48,6 +50,9 @@ class Recipe:
     def with_architecture(self, **changes: Any) -> "Recipe":
         return replace(self, architecture=replace(self.architecture, **changes))
 
+    def batch_on(self, device: torch.device) -> int:
+        return self.batch if device.type == "cuda" else self.cpu_batch
+
     def for_fine_tuning(self) -> "Recipe":
         """Gentler steps, and mostly clean slices: a trained model has its robustness already."""
         return replace(self, learning_rate=FINE_TUNING_RATE * self.learning_rate, degraded_share=FINE_TUNING_DEGRADED)
@@ -78,6 +83,7 @@ PRESETS = {
             encoder=Levels((64, 128, 128), down=(1, 1, 6), up=(1, 2)),
             denoiser=Levels((32, 64), down=(0, 0), up=(1,)),
             latent_skip=True,
+            draw_steps=4,
             task_kernels=True,
             labels=CONTRASTS,
         )
@@ -89,6 +95,7 @@ PRESETS = {
             denoiser=Levels((64, 128), down=(1, 1), up=(1,)),
             guide_width=64,
             latent_skip=True,
+            draw_steps=4,
             task_kernels=True,
             labels=CONTRASTS,
         ),

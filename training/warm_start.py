@@ -14,13 +14,27 @@ from ptrt.runtime.backends.weights import load_weights
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import Task, without_agent
 
-SAMPLING_LAYERS = ("encoder.spread", "encoder.project", "encoder.posterior")
+DRAWING_LAYERS = ("encoder.project", "encoder.posterior", "drawer")
 TASK_KERNELS = ("slot_weight", "task_weight", "encoder.mixer", "encoder.shortcut")
 
 
 def warm_start(model: ProbBBDM, source: Path, say: Callable[[str], None]) -> dict[str, Any]:
     """Copy the weights of a run, checkpoint or bundle into `model`, and return their provenance."""
     trained, provenance = load_weights(source)
+    theirs, ours = trained.architecture, model.architecture
+    if not copy_weights(model, trained):
+        raise InputError(f"{source}: is a network of another shape; give the --preset and --width that trained it")
+    if new := [key for key in ours.tasks if key not in theirs.tasks]:
+        say(f"{source} lacks {len(new)} of these tasks, which start from the most similar ones that it has")
+    if theirs.latent_skip != ours.latent_skip:
+        say(f"{source} is from ptrt 0.1, so its deviation is learnt anew, which takes about 3,000 steps")
+    if ours.draw_steps and not theirs.draw_steps:
+        say(f"{source} has learnt no texture for --samples; `python -m ptrt.training.draws_only` teaches it sooner")
+    return provenance
+
+
+def copy_weights(model: ProbBBDM, trained: ProbBBDM) -> bool:
+    """Whether their shapes allowed it."""
     theirs, ours, wanted = trained.architecture, model.architecture, model.state_dict()
     rows, labels = _nearest_tasks(theirs, ours), _nearest_labels(theirs, ours)
     weights = {}
@@ -31,17 +45,14 @@ def warm_start(model: ProbBBDM, source: Path, say: Callable[[str], None]) -> dic
             part = part[labels]
         elif name == "encoder.spread_hidden.weight" and ours.task_kernels:
             part = part.sum((2, 3), keepdim=True)
-        weights[name] = part
-    expected = {name: part for name, part in wanted.items() if name in weights or not _is_task_kernel(name)}
-    if _shapes(weights) != _shapes(expected):
-        raise InputError(f"{source}: is a network of another shape; give the --preset and --width that trained it")
-    if new := [key for key in ours.tasks if key not in theirs.tasks]:
-        say(f"{source} lacks {len(new)} of these tasks, which start from the most similar ones that it has")
-    if theirs.latent_skip != ours.latent_skip:  # these learn sooner from scratch than from another meaning
-        say(f"{source} is from ptrt 0.1, so the deviation of --samples is learnt anew, which takes about 3,000 steps")
-        weights = {name: part for name, part in weights.items() if not name.startswith(SAMPLING_LAYERS)}
+        if name in wanted or not name.startswith(DRAWING_LAYERS):
+            weights[name] = part
+    if _shapes(weights) != _shapes({n: part for n, part in wanted.items() if n in weights or not _may_be_new(n)}):
+        return False
+    if theirs.latent_skip != ours.latent_skip:  # it learns sooner from scratch than from another meaning
+        weights = {name: part for name, part in weights.items() if not name.startswith("encoder.spread")}
     model.load_state_dict(weights, strict=False)
-    return provenance
+    return True
 
 
 def _nearest_tasks(theirs: Architecture, ours: Architecture) -> list[list[int]]:
@@ -63,8 +74,8 @@ def _nearest_labels(theirs: Architecture, ours: Architecture) -> list[int]:
     return [*(rows.get(label, rows.get(without_agent(label), none)) for label in ours.labels), none]
 
 
-def _is_task_kernel(name: str) -> bool:
-    return any(word in name for word in TASK_KERNELS)
+def _may_be_new(name: str) -> bool:
+    return name.startswith(DRAWING_LAYERS) or any(word in name for word in TASK_KERNELS)
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, Any]:

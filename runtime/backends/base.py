@@ -24,13 +24,14 @@ from ptrt.runtime.bundle.probe import PROBE_DRAW, read_probe
 from ptrt.runtime.core.errors import AccuracyError, PtrtError
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import in_blocks
-from ptrt.runtime.imaging.slices import Draw, Slices, Window, plan_windows
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices, Window, plan_windows
 
 INT8_PROBE_SLACK_DB = 3.0
 DEVIATION_PROBE_DB = 20.0
 
-Take = Callable[[Window, int, np.ndarray], None]
-"""Is given a window, the number of a draw, and its image there, which it must not keep."""
+Take = Callable[[Window, int, Sequence[np.ndarray]], None]
+"""Is given a window, the number of a draw, and the network's outputs there, which it must not keep."""
 Job = TypeVar("Job")
 Opened = TypeVar("Opened", bound="Backend")
 
@@ -148,10 +149,10 @@ class Backend(ABC):
         self.prove(task, draw is not None)
         return self.run_unproven(slices, task, draw)
 
-    def run_with_deviation(self, slices: Slices, task: Task) -> np.ndarray:
+    def run_with_deviation(self, slices: Slices, task: Task, draw: Draw | None = None) -> np.ndarray:
         """[outputs, N, H, W]: the image and, if the model has that output, the error that it expects."""
-        self.prove(task)
-        return self.all_outputs(slices, task)
+        self.prove(task, draw is not None)
+        return self.all_outputs(slices, task, draw)
 
     def run_draws(self, slices: Slices, task: Task, draws: Sequence[Draw], take: Take) -> None:
         """Each pixel's draws come in their order. Those of different windows may come from different threads."""
@@ -160,12 +161,12 @@ class Backend(ABC):
             self._draw(slices, task, draws, take)
 
     def _draw(self, slices: Slices, task: Task, draws: Sequence[Draw], take: Take) -> None:
-        def hand_over(number: int, image: np.ndarray, z: slice) -> None:
-            take(Window(z, *(slice(0, side) for side in image.shape[1:])), number, image[z])
+        def hand_over(number: int, outputs: np.ndarray, z: slice) -> None:
+            take(Window(z, *(slice(0, side) for side in outputs.shape[2:])), number, list(outputs[:, z]))
 
         for number, draw in enumerate(draws):
-            image = self.run_unproven(slices, task, draw)
-            in_blocks(partial(hand_over, number, image), len(image), self.settings.threads)
+            outputs = self.all_outputs(slices, task, draw)
+            in_blocks(partial(hand_over, number, outputs), len(slices.mask), self.settings.threads)
 
     def run_unproven(
         self, slices: Slices, task: Task, draw: Draw | None = None, windows: list[Window] | None = None
@@ -207,8 +208,8 @@ class Backend(ABC):
         inputs = {"stack": slices.stack_of(window)}
         if draw is not None:
             count, height, width = window.shape
-            inputs["noise"] = np.empty((count, self.network.steps, height, width), np.float32)
-            draw.fill(inputs["noise"], slices, window, brain_only=self.network.croppable)
+            inputs["noise"] = np.empty((count, self.network.noise_planes, height, width), np.float32)
+            draw.fill(inputs["noise"], slices, window, self.network)
         return inputs
 
     def _paste(self, out: np.ndarray, window: Window, answers: Sequence[np.ndarray], *, cleared: bool = False) -> None:

@@ -8,7 +8,8 @@ from ptrt.runtime.backends.base import Backend, Settings
 from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.bundle.manifest import WEIGHTS, Bundle
 from ptrt.runtime.core.errors import require
-from ptrt.runtime.imaging.slices import Draw, Slices, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices, Window
 
 
 def load_torch_model(bundle: Bundle) -> Any:

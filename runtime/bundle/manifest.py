@@ -16,7 +16,7 @@ from ptrt.runtime.core.files import temporary_files
 from ptrt.runtime.core.network import DEVIATION, IMAGE, Network
 from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, Task
 
-FORMAT_VERSION = 3  # 1 and 2 have a file for every graph, and lack the fields of Network that have a default
+FORMAT_VERSION = 4  # older ones lack fields of Network that have a default, and 1 and 2 have a file for every graph
 BUNDLED = Path(__file__).parents[1] / "bundled"
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -140,6 +140,7 @@ def _network(fields: dict[str, Any]) -> Network:
     sound = {
         "tasks": network.tasks and set(network.tasks) <= set(ALL_TASKS),
         "steps": is_count(network.steps, 1000),
+        "draw_steps": type(network.draw_steps) is int and 0 <= network.draw_steps <= 1000,
         "stride": network.stride in (1, 2, 4, 8, 16, 32) and is_count(network.stride, 32),
         "context_slices": is_count(network.context_slices, 31) and network.context_slices % 2,
         "context_mm": type(network.context_mm) in (int, float) and 0 < network.context_mm <= 20,
@@ -147,7 +148,7 @@ def _network(fields: dict[str, Any]) -> Network:
         "latent_skip": type(network.latent_skip) is bool,
         "contrasts": set(network.contrasts) <= set(CONTRASTS),
         "labels": network.labels and set(network.labels) <= set(CONTRASTS),
-        "outputs": network.outputs in ((IMAGE,), (IMAGE, DEVIATION)),
+        "outputs": network.outputs == (IMAGE, DEVIATION) or (network.outputs == (IMAGE,) and not network.draw_steps),
     }
     if wrong := [name for name, holds in sound.items() if not holds]:
         raise ValueError(f"its network's {wrong[0]} is not valid")

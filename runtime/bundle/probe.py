@@ -9,7 +9,8 @@ import numpy as np
 from ptrt.runtime.bundle.manifest import PROBE, Bundle
 from ptrt.runtime.core.network import DEVIATION
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import Draw, Slices
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices
 
 PROBE_DRAW = Draw(seed=0, number=0)
 

@@ -8,6 +8,11 @@ from ptrt.runtime.core.tasks import DEFAULT_TARGET, UNENHANCED, Task
 IMAGE, DEVIATION = "image", "deviation"
 
 
+def noise_planes(steps: int, draw_steps: int) -> int:
+    """One for each step of the bridge that a draw walks, and one more if it has a latent for the whole scan."""
+    return draw_steps + 1 if draw_steps else steps
+
+
 @dataclass(frozen=True)
 class Network:
     """The defaults are those of a bundle that is too old to have the field."""
@@ -19,14 +24,20 @@ class Network:
     context_mm: float
     croppable: bool
     latent_skip: bool = False
+    draw_steps: int = 0
     contrasts: tuple[str, ...] = UNENHANCED
     labels: tuple[str, ...] = UNENHANCED
     """The classifier's outputs. One more follows them, for none of these."""
     outputs: tuple[str, ...] = (IMAGE,)
 
+    @property
+    def noise_planes(self) -> int:
+        return noise_planes(self.steps, self.draw_steps)
+
     def input_planes(self, task: Task, noisy: bool) -> dict[str, int]:
         """The channels of each of a graph's inputs."""
-        return {"stack": len(task.sources) * self.context_slices, **({"noise": self.steps} if noisy else {})}
+        noise = {"noise": self.noise_planes} if noisy else {}
+        return {"stack": len(task.sources) * self.context_slices, **noise}
 
     def default_target(self, sources: Sequence[str]) -> str | None:
         """The only target that these sources have, else the paper's for the first, else what they lack. Never T1c."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,38 +159,3 @@ def _aligned(occupied: Any, margin: int, stride: int | None, multiple: int) -> s
     size = -(-(min(len(occupied), tissue.stop + margin) - start) // multiple) * multiple
     start = min(start, len(occupied) - size)
     return slice(start, start + size)
-
-
-class Draw(NamedTuple):
-    """One random sample. Its noise belongs to the slice, so neither batching nor cropping can change it."""
-
-    seed: int
-    number: int
-    stratified_over: int | None = None
-    """Makes it one of a Latin hypercube of this many, in which each pixel's noise has mean 0 and deviation 1."""
-
-    def fill(self, noise: np.ndarray, slices: Slices, window: Window, *, brain_only: bool) -> None:
-        """Write the window's noise into `noise`, which is [n, steps, h, w]."""
-        noise[:] = 0
-        for target, z in zip(noise, range(window.z.start, window.z.stop), strict=True):
-            where = slices.mask[z, window.y, window.x] | (not brain_only)
-            drawn = self._values(z, (len(target), int(np.count_nonzero(where))))
-            for channel, values in zip(target, drawn, strict=True):
-                channel[where] = values
-
-    def _values(self, z: int, shape: tuple[int, int]) -> np.ndarray:
-        if (count := self.stratified_over) is None:
-            return np.random.default_rng([self.seed, self.number, z]).standard_normal(shape, np.float32)
-        # Every draw shuffles the strata alike, and each pixel goes round them from a start of its own.
-        rng = np.random.default_rng([self.seed, z])
-        strata = np.roll(rng.permutation(_strata(count)), self.number)
-        return strata.take(rng.integers(count, size=shape, dtype=np.uint16))
-
-
-@cache
-def _strata(count: int) -> np.ndarray:
-    """The middles of equally likely parts of the normal distribution, scaled to a sample deviation of 1."""
-    from statistics import NormalDist
-
-    middles = np.array([NormalDist().inv_cdf((part + 0.5) / count) for part in range(count)])
-    return (middles / middles.std(ddof=1)).astype(np.float32)

@@ -17,7 +17,7 @@ from ptrt.runtime.bundle.identification import identify
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.sources import read_source
-from ptrt.runtime.imaging.slices import Draw
+from ptrt.runtime.imaging.draws import Draw
 
 pytestmark = pytest.mark.plain_install
 

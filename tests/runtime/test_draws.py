@@ -10,7 +10,8 @@ from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.catalogue.subjects import find_subjects
 from ptrt.runtime.core.choices import MAX_SAMPLES
 from ptrt.runtime.core.tasks import PAPER_TASKS
-from ptrt.runtime.imaging.slices import Draw, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Window
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, MAX_SAMPLES])

@@ -14,7 +14,8 @@ from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
 from ptrt.runtime.bundle.graphs import FUSED, INT8, Graph
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.imaging.slices import Draw, Slices, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices, Window
 
 MOST_THREADS_A_SLICE = 8
 
@@ -47,7 +48,7 @@ class CpuBackend(OnnxCpuBackend):
                 self._together(workspace.shares(*size, threads))
                 for draw in draws:
                     if draw is not None:
-                        draw.fill(workspace.plane("noise", *size)[None], slices, window, brain_only=True)
+                        draw.fill(workspace.plane("noise", *size)[None], slices, window, self.network)
                         self._together(workspace.shares(*size, threads, drawn=True))
                     yield window, workspace.outputs(*size)
 

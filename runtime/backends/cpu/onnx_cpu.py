@@ -12,7 +12,8 @@ from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.onnx_sessions import cpu_session
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import Draw, Slices, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import Slices, Window
 
 MOST_LOADED = 6  # graphs at once, so that memory does not grow with the tasks run
 DRAWS_TOGETHER = 8
@@ -37,9 +38,10 @@ class OnnxCpuBackend(Backend):
 
     def _draw(self, slices: Slices, task: Task, draws: Sequence[Draw], take: Take) -> None:
         def take_checked(window: Window, number: int, answers: Sequence[np.ndarray]) -> None:
-            take(window, number, self._checked(answers[0]).reshape(window.shape))
+            take(window, number, [self._checked(answer).reshape(window.shape) for answer in answers])
 
-        self._each_answer(self.graph(task, True), slices, self.windows(slices), draws, 1, take_checked)
+        outputs = len(self.network.outputs)
+        self._each_answer(self.graph(task, True), slices, self.windows(slices), draws, outputs, take_checked)
 
     def _each_answer(
         self,
@@ -70,10 +72,10 @@ class OnnxCpuBackend(Backend):
                 feed, *further = (self.inputs(slices, window, draw) for draw in draws[start : start + together])
                 if further:
                     feed["noise"] = np.concatenate([one["noise"] for one in (feed, *further)])
-                made = session.run(names, feed)
-                yield from (
-                    (window, one) for one in zip(*(np.split(each, 1 + len(further)) for each in made), strict=True)
-                )
+                count = (1 + len(further)) * window.shape[0]
+                made = (np.broadcast_to(each, (count, *each.shape[1:])) for each in session.run(names, feed))
+                for one in zip(*(np.split(each, 1 + len(further)) for each in made), strict=True):
+                    yield window, one
 
         return answers
 

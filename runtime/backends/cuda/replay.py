@@ -18,7 +18,8 @@ from ptrt.runtime.bundle.graphs import Graph
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import MAX_SIDE, SIDE_MULTIPLE, Draw, Slices, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import MAX_SIDE, SIDE_MULTIPLE, Slices, Window
 
 Launch = Callable[[], None]
 
@@ -136,8 +137,8 @@ class ReplayBackend(Backend):
             target = lane.address("stack") + channel * size, len(planes) * slices.context * size
             self.gpu.copy_rows(target, source, size, count, lane.stream)
         if draw is not None:
-            noise = lane.host("noise", (count, self.network.steps, height, width))
-            draw.fill(noise, slices, window, brain_only=self.network.croppable)
+            noise = lane.host("noise", (count, self.network.noise_planes, height, width))
+            draw.fill(noise, slices, window, self.network)
             self.gpu.upload(lane.address("noise"), noise, lane.stream)
 
     def copy_out(self, lane: Lane, window: Window, out: np.ndarray) -> None:

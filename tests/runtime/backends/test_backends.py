@@ -14,8 +14,9 @@ from ptrt.runtime.checks.verification import verify
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.brain import find_brain
+from ptrt.runtime.imaging.draws import Draw
 from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.slices import Draw, Window, joined
+from ptrt.runtime.imaging.slices import Window, joined
 
 pytestmark = pytest.mark.plain_install
 

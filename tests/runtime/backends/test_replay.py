@@ -13,7 +13,8 @@ from ptrt.runtime.backends.cuda.replay import WHOLE_SLICE_BATCH, ReplayBackend
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import AccuracyError, PtrtError
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import MAX_SIDE, Draw, Window
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import MAX_SIDE, Window
 
 pytestmark = pytest.mark.plain_install
 

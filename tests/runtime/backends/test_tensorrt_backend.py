@@ -19,7 +19,8 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import AccuracyError, BackendUnavailable, InputError, OutputError
 from ptrt.runtime.core.onnx_sessions import onnxruntime
 from ptrt.runtime.core.tasks import Task
-from ptrt.runtime.imaging.slices import MAX_SIDE, Draw
+from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.slices import MAX_SIDE
 
 pytestmark = pytest.mark.plain_install
 
