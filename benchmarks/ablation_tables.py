@@ -1,58 +1,53 @@
-"""The ablations' saved results as Markdown."""
+"""The saved results of short training runs, as Markdown."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from ptrt.benchmarks.paired_results import PAIRED_TESTS_KEY, markdown, mean, numbers, paired_tests, task_title
 from ptrt.benchmarks.variants import FULL
-from ptrt.runtime.core.tasks import PAPER_TASKS
+from ptrt.runtime.core.tasks import Task
 
-TESTED = ("mid_ssim", "mid_psnr", "brain_ssim", "brain_psnr")
-AVERAGED = {"brain_ssim": ".1f", "brain_psnr": ".2f", "detail": ".2f", "z_gap_ssim": "+.3f"}
+Columns = Mapping[str, tuple[str, str]]
+"""For each figure, its title and its format."""
+
+IMAGE_SCORES: Columns = {"ssim": ("SSIM", ".1f"), "psnr": ("PSNR", ".2f"), "detail": ("Detail", ".2f")}
+STEPS: Columns = {"steps": ("Training steps", "d")}
+COSTS: Columns = {
+    "parameters": ("Parameters", ",d"),
+    "gflop": ("GFLOP a slice", ".1f"),
+    "slice_ms": ("ms a slice", ".0f"),
+    **STEPS,
+}
 
 
 def ablation_tables(results: dict[str, Any]) -> str:
-    settings, tasks = results["settings"], list(map(task_title, PAPER_TASKS))
+    return variant_tables(results, IMAGE_SCORES, COSTS, tested=("ssim", "psnr"))
+
+
+def variant_tables(results: dict[str, Any], scores: Columns, facts: Columns, tested: Sequence[str]) -> str:
+    settings = results["settings"]
     scored = {name: variant for name, variant in results["variants"].items() if "scores" in variant}
-
-    def grid(name: str, score: str) -> np.ndarray:
-        """[task, subject]."""
-        return numbers([scored[name]["scores"][task.key][score] for task in PAPER_TASKS])
-
-    def per_task(name: str, first: str, second: str, form: str) -> list[str]:
-        return [form.format(mean(a), mean(b)) for a, b in zip(grid(name, first), grid(name, second), strict=True)]
-
-    quality = [
+    rows = [
         [
             name,
-            *per_task(name, "mid_ssim", "mid_psnr", "{:.1f} / {:.2f}"),
-            *(format(mean(grid(name, score)), form) for score, form in AVERAGED.items()),
-            f"{variant['parameters'] / 1e6:.2f}",
-            f"{variant['gflop']:.1f}",
-            f"{variant['seconds']:.1f}",
+            *(format(mean(numbers(variant["scores"][key])), form) for key, (_, form) in scores.items()),
+            *(format(variant[key], form) for key, (_, form) in facts.items()),
         ]
         for name, variant in scored.items()
     ]
     parts = [
-        f"{settings['steps']} steps of batch {settings['batch']} on {settings['training_subjects']} subjects, "
-        f"seed {settings['seed']}, {settings['device']}, PyTorch {settings['torch']}. "
-        f"Means over {len(settings['subjects'])} held-out subjects; a task's cell is mid-slice SSIM / PSNR.",
-        markdown(["Variant", *tasks, *AVERAGED, "M parameters", "GFLOP", "Training s"], quality),
+        f"{task_title(Task.from_key(settings['task']))}, {settings['budget']} each, in batches of {settings['batch']} "
+        f"from {settings['training_subjects']} subjects, seed {settings['seed']}. {settings['device']}, "
+        f"threads: {settings['threads']}, PyTorch {settings['torch']}. "
+        f"Means over {len(settings['subjects'])} held-out subjects.",
+        markdown(["Variant", *(title for title, _ in (*scores.values(), *facts.values()))], rows),
     ]
-    # A subject's three tasks share its anatomy, so they are averaged into one observation.
-    by_subject = {score: {name: grid(name, score).mean(axis=0).tolist() for name in scored} for score in TESTED}
-    if tests := paired_tests(by_subject, FULL):
-        parts += [f"The paired unit is the subject, averaged over the tasks. {PAIRED_TESTS_KEY}", tests]
-    if sampled := [name for name in scored if "sd_spearman" in scored[name]["scores"][PAPER_TASKS[0].key]]:
-        rows = [[name, *per_task(name, "sd_spearman", "gradient_spearman", "{:.3f} / {:.3f}")] for name in sampled]
-        parts += [
-            "Spearman correlation with the absolute error: samples' standard deviation / source's gradient magnitude.",
-            markdown(["Variant", *tasks], rows),
-        ]
+    by_title = {scores[key][0]: {name: variant["scores"][key] for name, variant in scored.items()} for key in tested}
+    if tests := paired_tests(by_title, FULL):
+        parts += [PAIRED_TESTS_KEY, tests]
     for name, variant in results["variants"].items():
         if "error" in variant:
             parts.append(f"`{name}` failed: {variant['error']}")
-        elif variant["skipped"]:
+        elif variant.get("skipped"):
             parts.append(f"`{name}` skipped {variant['skipped']} steps that were not finite.")
     return "\n\n".join(parts) + "\n"

@@ -21,7 +21,7 @@ from ptrt.runtime import Bundle
 from ptrt.runtime.catalogue.subjects import Subject, find_subjects
 from ptrt.runtime.cohort import Cohort
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.core.files import check_output, write_bytes
+from ptrt.runtime.core.files import check_output
 from ptrt.runtime.core.tasks import CONTRASTS, display
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.names import LABELS
@@ -160,9 +160,8 @@ def score(
     segmenter.check()
     with TemporaryDirectory(dir=out) as work:
         results = score_downstream(subjects, Path(work), segmenter.segment, model, segmenter.threads)
-    save_results(out / RESULTS, results := {"segmenter": training, **results})
-    tables = downstream_tables(results)
-    write_bytes((out / RESULTS).with_suffix(".md"), tables.encode())
+    results = {"segmenter": training, **results}
+    save_results(out / RESULTS, results, tables := downstream_tables(results))
     print(tables, end="")
 
 

@@ -1,88 +1,85 @@
-"""Running a PyTorch model on whole held-out volumes, prepared as the runtime prepares them, and scoring it."""
+"""What a short training run is given, and the held-out slices that its PyTorch model is scored on."""
 
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn import functional
+from torch import Tensor, nn
 
-from ptrt.evaluation.loading import in_ras
-from ptrt.evaluation.metrics import image_scores
-from ptrt.evaluation.truth import check_brain_alone
-from ptrt.evaluation.uncertainty import error_ranking
+from ptrt.calibration.examples import MOST_SLICES_EACH, Example, Examples
+from ptrt.calibration.gate import slice_scores
 from ptrt.model.architecture import Architecture
 from ptrt.runtime.catalogue.subjects import Subject
+from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
-from ptrt.runtime.core.tasks import PAPER_TASKS, UNENHANCED, Task
-from ptrt.runtime.formats.volumes import read_real_scans
-from ptrt.runtime.imaging.brain import find_brain
-from ptrt.runtime.imaging.comparison import FRAME, Scores
-from ptrt.runtime.imaging.grid import Grid
-from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
-from ptrt.runtime.imaging.scan import Scan
-from ptrt.runtime.imaging.slices import Slices
-from ptrt.training.optimiser import uses_bfloat16
-
-SAMPLES = 8
-CHUNK = {"cuda": 48, "cpu": 4}
+from ptrt.runtime.core.tasks import Task
+from ptrt.runtime.core.threads import granted_threads
+from ptrt.runtime.imaging.comparison import Scores, fitted_gain
+from ptrt.runtime.imaging.slices import SIDE_MULTIPLE
+from ptrt.training.losses import detail
+from ptrt.training.presets import Recipe
+from ptrt.training.subjects import can_teach, split_subjects
 
 
-@dataclass(frozen=True)
-class Case:
-    task: Task
-    source: Scan
-    real: Scan
-    grid: Grid
-    slices: Slices
+def network_of(shape: Architecture) -> Network:
+    tasks, context = tuple(map(Task.from_key, shape.tasks)), (shape.context_slices, shape.context_mm)
+    return Network(tasks, shape.steps, SIDE_MULTIPLE, *context, True, shape.latent_skip, shape.draw_steps)
 
 
-def load_cases(subject: Subject, shape: Architecture) -> list[Case]:
-    """One for each of the paper's tasks."""
-    read = read_real_scans([subject.scans[contrast] for contrast in UNENHANCED])
-    scans = dict(zip(UNENHANCED, map(in_ras, read), strict=True))
-    network = Network(PAPER_TASKS, shape.steps, shape.stride, shape.context_slices, shape.context_mm, croppable=True)
-    cases = []
-    for task in PAPER_TASKS:
-        source, real = scans[task.sources[0]], scans[task.target]
-        check_brain_alone(real)
-        brain = find_brain(source)
-        grid = Grid(source, brain, network)
-        cases.append(Case(task, source, real, grid, grid.slices(brain)))
-    return cases
+class Trial:
+    """The subjects of a one-task recipe."""
+
+    def __init__(self, data: Path, recipe: Recipe, device: torch.device, seed: int) -> None:
+        self.recipe, self.device, self.seed = recipe, device, seed
+        (self.task,) = network_of(recipe.architecture).tasks
+        split = split_subjects(data, recipe.split, [self.task])
+        self.training = [subject for subject in split.training if can_teach(subject, self.task)]
+        self.validation: list[Subject] = split.validation
+
+    def examples(self) -> list[Example]:
+        """For each held-out subject, slices that are spread evenly through its brain."""
+        count = MOST_SLICES_EACH * len(self.validation)
+        loaded = Examples(self.validation, network_of(self.recipe.architecture), (count, count), granted_threads())
+        if len(examples := loaded.of(self.task)) < len(self.validation):
+            raise InputError(f"a held-out subject's scans for {self.task} do not line up; move it away")
+        return examples
+
+    def settings(self) -> dict[str, Any]:
+        on_gpu = self.device.type == "cuda"
+        return {
+            "task": self.task.key,
+            "batch": self.recipe.batch_on(self.device),
+            "seed": self.seed,
+            "device": torch.cuda.get_device_name(self.device) if on_gpu else "CPU",
+            "threads": torch.get_num_threads(),
+            "torch": str(torch.__version__),
+            "training_subjects": len(self.training),
+            "subjects": [subject.name for subject in self.validation],
+        }
 
 
 @torch.no_grad()
-def predict(model: nn.Module, shape: Architecture, case: Case, samples: int = 0) -> np.ndarray:
-    """[1, N, H, W]: the default answer. With samples, their mean and standard deviation follow it."""
-    device, slices = next(model.parameters()).device, case.slices
-    # cuDNN spends longer planning for a new shape than running it, so slices and the last chunk are filled up.
-    count, height, width = slices.mask.shape
-    spare = (0, max(FRAME - width, 0), 0, max(FRAME - height, 0)) if device.type == "cuda" else (0, 0)
-    planes, mask = (functional.pad(torch.from_numpy(a).to(device), spare) for a in (slices.planes[0], slices.mask))
-    task = torch.tensor(shape.tasks.index(case.task.key), device=device)
-    context, chunk = torch.arange(slices.context, device=device) * slices.context_step, CHUNK[device.type]
-    parts = []
-    for start in range(0, count, chunk):
-        z = torch.arange(start, start + chunk, device=device).clamp(max=count - 1)
-        stack = planes[z[:, None] * slices.slice_step + context]
-        with torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device)):
-            maps = [model(stack, task)]
-            if samples:
-                noise = torch.randn(samples, chunk, shape.steps, *mask.shape[1:], device=device) * mask[z][:, None]
-                if shape.latent_skip:  # as the runtime's stratified draws are
-                    noise = (noise - noise.mean(0)) / noise.std(0).clamp(min=1e-6)
-                drawn = torch.stack([model(stack, task, draw) for draw in noise])
-                maps += [drawn.mean(0), drawn.std(0)]
-        parts.append(torch.stack(maps)[:, :, 0])
-    return torch.cat(parts, dim=1)[:, :count, :height, :width].float().cpu().numpy()
+def predict(model: nn.Module, shape: Architecture, example: Example, at: int, *noise: Tensor) -> np.ndarray:
+    """[draws, H, W], of one slice. A model may see fewer neighbours than the example has."""
+    device, slices = next(model.parameters()).device, example.slices
+    first = (slices.context - shape.context_slices) // 2
+    stack = np.array(slices.stacks[at, :, first : first + shape.context_slices]).reshape(1, -1, *slices.mask.shape[1:])
+    inputs = (torch.from_numpy(stack), torch.tensor(0), *noise)
+    return model(*(tensor.to(device) for tensor in inputs))[:, 0].cpu().numpy() * slices.mask[at]
 
 
-def score(case: Case, maps: np.ndarray) -> Scores:
-    """Of what `predict` gave. This needs no device, so it can run beside training."""
+def default_images(model: nn.Module, shape: Architecture, example: Example) -> np.ndarray:
+    return np.concatenate([predict(model, shape, example, at) for at in range(len(example.real))])
 
-    source, real = case.source.voxels, case.real.voxels
-    scores = image_scores(case.grid.restore(maps[0], OUTPUT_FLOOR), real)
-    if len(maps) > 1:
-        scores |= error_ranking(case.grid.restore(maps[1], OUTPUT_FLOOR), case.grid.restore(maps[2], 0), real, source)
-    return scores
+
+def like_real(images: np.ndarray, example: Example) -> np.ndarray:
+    """With the one gain that fits best, since MRI units are arbitrary."""
+    brain = example.real > 0
+    return images * np.float32(fitted_gain(images[brain], example.real[brain]))
+
+
+def score(example: Example, images: np.ndarray) -> Scores:
+    ssim, psnr = slice_scores([example], [images])
+    made, real = (torch.from_numpy(one)[:, None] for one in (like_real(images, example), example.real))
+    return {"ssim": ssim, "psnr": psnr, "detail": float(detail(made, real).mean())}

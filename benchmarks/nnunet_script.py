@@ -29,6 +29,7 @@ def _small_plan(folder: Path, threads: int) -> dict[str, Any]:
     network = own["architecture"]["arch_kwargs"]
     network["features_per_stage"] = [min(FIRST_WIDTH * 2**stage, WIDEST) for stage in range(network["n_stages"])]
     own["batch_size"], own["resampling_fn_data_kwargs"]["order"] = BATCH, 1
+    own["use_mask_for_norm"] = [True] * len(own["use_mask_for_norm"])  # its choice for BraTS, unless that is cropped
     file.write_text(json.dumps(plans, indent=1), encoding="utf-8")
     api.preprocess([DATASET_ID], PLANS, (CONFIGURATION,), (threads,))
     return plans

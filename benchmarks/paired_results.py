@@ -29,8 +29,11 @@ def mean(values: np.ndarray) -> float:
     return summarise(values.ravel().tolist()).mean
 
 
-def save_results(path: Path, results: Mapping[str, Any]) -> None:
+def save_results(path: Path, results: Mapping[str, Any], tables: str | None = None) -> None:
+    """The tables go beside them, as Markdown."""
     write_bytes(path, json.dumps(results, separators=(",", ":"), allow_nan=False).encode() + b"\n")
+    if tables is not None:
+        write_bytes(path.with_suffix(".md"), tables.encode())
 
 
 def task_title(task: Task) -> str:

@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 from ptrt.calibration.observation import Range
 from ptrt.calibration.topology import CONVOLUTIONS, Topology, attribute
 from ptrt.calibration.weights import Rounded
-from ptrt.runtime.backends.cpu.layout import upsampling_rows
+from ptrt.runtime.backends.cpu.layout import FOLDED, upsampling_rows
 
 PLAIN, LAST, BYTES = "plain", "last", "bytes"  # float NCHW, float NHWC and uint8 NHWC
 TO_LAST, TO_PLAIN = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -79,7 +79,7 @@ class _Builder:
         if node.output[0] in self.forms:
             return  # a ReLU that was fused
         variables = [name for name in node.input if name in self.forms]
-        if node.op_type in CONVOLUTIONS and node.input[1] in self.weights:
+        if node.op_type in CONVOLUTIONS and node.input[1] in self.weights and not self.is_too_thin(node):
             make: Callable[[NodeProto], str] = self.convolution if node.op_type == "Conv" else self.upsampling
             self.forms[self.graph.fused_output(node)] = {BYTES: make(node)}
         elif self.graph.is_sum(node) and all(self.native(name) == BYTES for name in variables):
@@ -92,6 +92,10 @@ class _Builder:
             copy.input.extend([self.get(name, form) for name in node.input])
             self.nodes.append(copy)
             self.forms.update({name: {form: f"{name}.f"} for name in node.output})
+
+    def is_too_thin(self, node: NodeProto) -> bool:
+        """Integers would save nothing, and its few large weights would saturate AVX2's products."""
+        return self.graph.filters(node).shape[:2] == (FOLDED, FOLDED)
 
     def suits_channels_last(self, node: NodeProto, variables: list[str]) -> bool:
         """Elementwise on feature maps and scalars, with an input that is laid out so already."""

@@ -34,6 +34,9 @@ class Drawer(nn.Module):
         self.denoiser = LightDenoiser(architecture.denoiser, tasks, gain=0)
         self.posterior_logit = nn.Parameter(torch.full((FOLDED,), -1.0))
 
+    def unfreeze(self) -> None:
+        self.requires_grad_().enlarge.requires_grad_(False)
+
     def read(self, features: Tensor, default: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
         """What all draws of a slice share: the gain that each of the latent's values gives, and the bridge's guide."""
         guide = self.image(default, condition, self.features(features, condition))

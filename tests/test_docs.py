@@ -11,7 +11,7 @@ import pytest
 import typer
 from phantoms import phantom
 
-from ptrt.cli.main import app
+from ptrt.cli.main import application
 from ptrt.runtime import Bundle, Task
 from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.bundle.probe import read_probe
@@ -77,7 +77,7 @@ def test_the_training_example_runs(folder, phantom_cohort, ptrt):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_resolve(page):
     for name, *arguments in commands(page):
-        typer.main.get_command(app).commands[name].make_context(name, arguments)
+        typer.main.get_command(application()).commands[name].make_context(name, arguments)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -33,6 +33,9 @@ class Budget:
     def of_minutes(cls, minutes: float) -> "Budget":
         return cls(sys.maxsize, 60 * minutes)
 
+    def __str__(self) -> str:
+        return f"{self.second_limit / 60:g} minutes" if self.second_limit else f"{self.step_limit} steps"
+
     @property
     def spent(self) -> float:
         return min(1.0, max(self.steps / self.step_limit, self.seconds / self.second_limit if self.second_limit else 0))

@@ -8,6 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
+from ptrt.model.architecture import Architecture
 from ptrt.model.checkpoint import pack_model
 from ptrt.model.drawing import Drawer
 from ptrt.model.prob_bbdm import ProbBBDM
@@ -30,24 +31,26 @@ from ptrt.training.warm_start import copy_weights
 RECIPE = replace(PRESETS["small"], weight_decay=0.01, cpu_batch=8, patch=80, degraded_share=0.2, lesion_share=0.2)
 
 
-def draw_recipe(trained: ProbBBDM, **changes: object) -> Recipe:
-    """`changes` override fields of the model's architecture."""
+def draw_recipe(trained: ProbBBDM) -> Recipe:
     shape = trained.architecture
     if not shape.latent_skip:
         raise InputError("draws start from the error that a model expects, which only `small` and `base` learn")
-    steps = shape.draw_steps or RECIPE.architecture.draw_steps
-    return replace(RECIPE, architecture=shape).with_architecture(**{"draw_steps": steps, **changes})
+    return replace(RECIPE, architecture=replace(shape, draw_steps=shape.draw_steps or RECIPE.architecture.draw_steps))
 
 
-def learn_draws(trained: ProbBBDM, pool: Pool, recipe: Recipe, budget: Budget, *, afresh: bool = False) -> ProbBBDM:
-    """A copy of the model, whose drawer has spent the budget."""
-    model, sampler = ProbBBDM(recipe.architecture), Sampler(pool, recipe)
-    copy_weights(model, trained)
-    if afresh:
-        model.drawer = Drawer(recipe.architecture)
-    for name, part in model.named_children():
-        if name != "drawer":
-            part.requires_grad_(False)
+def with_new_drawer(trained: ProbBBDM, architecture: Architecture) -> ProbBBDM:
+    """A copy whose draws are the default image plus white noise."""
+    copy_weights(model := ProbBBDM(architecture), trained)
+    model.drawer = Drawer(architecture)
+    return model
+
+
+def learn_draws(model: ProbBBDM, pool: Pool, recipe: Recipe, budget: Budget) -> ProbBBDM:
+    """Returns the moving average of its weights."""
+    sampler = Sampler(pool, recipe)
+    model.requires_grad_(False)
+    assert model.drawer is not None
+    model.drawer.unfreeze()
     optimiser, batch = Optimiser(model.to(sampler.device), recipe), recipe.batch_on(sampler.device)
     for _ in spend(budget, optimiser, lambda: optimiser.step(*sampler.losses(batch, draw_loss, model))):
         pool.refresh(budget.steps)
@@ -74,7 +77,8 @@ def main(
     if untaught := [task for task in tasks if not any(can_teach(subject, task) for subject in subjects)]:
         raise InputError(f"{data}: has no subject for {untaught[0]}, whose draws would change unchecked")
     with closing(Pool(subjects, DEPTH, choose_device(device))) as pool:
-        learnt = learn_draws(trained, pool, recipe, budget)
+        start = trained if trained.drawer else with_new_drawer(trained, recipe.architecture)
+        learnt = learn_draws(start, pool, recipe, budget)
     steps = provenance.get("draw_training_steps", 0) + budget.steps
     write_bytes(out, pack_model(learnt, {**provenance, "draw_training_steps": steps}))
 

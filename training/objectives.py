@@ -9,7 +9,7 @@ from ptrt.model.drawing import Drawer
 from ptrt.model.layers import FOLDED, Condition, fold, unfold
 from ptrt.model.prob_bbdm import ProbBBDM, kl_divergence
 from ptrt.training import losses, realism
-from ptrt.training.batches import Part
+from ptrt.training.batches import Batch, Part
 from ptrt.training.presets import Recipe
 
 EARLY_STEP_WEIGHT = 0.4
@@ -17,6 +17,17 @@ SPREAD_WEIGHT = 0.03
 DRAW_WEIGHT = 0.1  # small, so that it takes little of the norm that gradients are clipped to
 CROP_WEIGHT = 1.0
 CROP_PADDING = 8
+
+
+def image_loss(result: Tensor, target: Tensor, batch: Batch, recipe: Recipe) -> Tensor:
+    """Fidelity, with more weight on tumours and small lesions."""
+    result, target = (image * (batch.mask / batch.peak) for image in (result, target))
+    loss = (
+        losses.reconstruction(result, target, recipe.detail_weight) + ((result - target).abs() * batch.emphasis).mean()
+    )
+    if recipe.faintness_weight:
+        loss = loss + recipe.faintness_weight * losses.lesion_faintness(result, target, batch.emphasis)
+    return loss
 
 
 def rollout_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
@@ -30,10 +41,7 @@ def rollout_loss(model: ProbBBDM, part: Part, recipe: Recipe) -> Tensor:
     result, scale = unfold(last), batch.mask / batch.peak
     target = torch.where(batch.is_ceiling, result.detach().minimum(batch.target), batch.target)
 
-    loss = losses.reconstruction(result * scale, target * scale, recipe.detail_weight)
-    loss = loss + ((result - target).abs() * (scale * batch.emphasis)).mean()
-    if recipe.faintness_weight:
-        loss = loss + recipe.faintness_weight * losses.lesion_faintness(result * scale, target * scale, batch.emphasis)
+    loss = image_loss(result, target, batch, recipe)
     if early and part.side_slices:
         loss = loss + EARLY_STEP_WEIGHT * ((torch.stack(early) - fold(target)).abs() * fold(scale)).mean()
     # σ learns the size of each pixel's error.

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 BLOCK_SLICES = 8
 MOST_BLOCK_THREADS = 8  # more would only wait for memory
+
+Result = TypeVar("Result")
 
 
 def granted_threads() -> int:
@@ -20,6 +23,16 @@ def granted_threads() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
+
+
+def alongside(work: Callable[[], Result], threads: int) -> Callable[[], Result]:
+    """Start `work` on a spare thread, if there is one. Calling what this returns gives its result."""
+    if threads == 1:
+        return work
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future.result
 
 
 def in_blocks(work: Callable[[slice], None], count: int, threads: int) -> None:

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.core.threads import alongside
 from ptrt.runtime.imaging import plausibility
 from ptrt.runtime.imaging.foreground import fill_holes, find_foreground, sample_step, sparse_sample
 from ptrt.runtime.imaging.geometry import Box, axial_spacing, axial_view, bounding_box
@@ -63,15 +64,19 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     box, mask = _cropped(axial_view(find_foreground(scan.voxels), scan.affine), scan.name)
     plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
     surveyed = whole[box], mask, spacing
-    seen = survey(*surveyed)
+    surveying = alongside(partial(survey, *surveyed), threads)
 
-    outlined = None
+    outlined = levels = None
     if given_mask is None:
         plausibility.check_intensities(scan.name, whole[box], mask)
-        outlined = strip(whole[box], mask, spacing, seen, threads)
-        box, mask = (box, fill_holes(mask)) if outlined is None else _tightened(scan, box, outlined, spacing)
+        filled = None if plausibility.exceeds_a_brain(mask, spacing) else fill_holes(mask)
+        levels = None if filled is None else brain_levels(whole[box], filled)  # most such scans turn out clean
+        if (outlined := strip(whole[box], mask, spacing, seen := surveying(), threads)) is None:
+            mask = fill_holes(mask) if filled is None else filled
+        else:
+            (box, mask), levels = _tightened(scan, box, outlined, spacing), None
     else:
-        box, mask = _cropped(_checked_mask(given_mask, scan, box, mask, seen), given_mask.name)
+        box, mask = _cropped(_checked_mask(given_mask, scan, box, mask, seen := surveying()), given_mask.name)
         plausibility.check_intensities(scan.name, whole[box], mask)
     masked_by = given_mask or scan
     plausibility.check_size(masked_by.name, mask, spacing, plausibility.MAX_BRAIN_MM)
@@ -80,7 +85,8 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     if shows_a_brain(seen):
         plausibility.check_upright(scan.name, seen, *surveyed)
 
-    return Brain(whole[box], mask, box, spacing, _levels(scan, whole[box], mask), outlined is not None)
+    levels = _unless_blank(scan, levels or brain_levels(whole[box], mask))
+    return Brain(whole[box], mask, box, spacing, levels, outlined is not None)
 
 
 def brain_within(scan: Scan, first: Brain) -> Brain:
@@ -95,7 +101,7 @@ def brain_within(scan: Scan, first: Brain) -> Brain:
     else:
         check_coverage(scan.name, np.count_nonzero(mask) / np.count_nonzero(first.mask))
     plausibility.check_intensities(scan.name, volume, mask)
-    return replace(first, voxels=volume, mask=mask, levels=_levels(scan, volume, mask))
+    return replace(first, voxels=volume, mask=mask, levels=_unless_blank(scan, brain_levels(volume, mask)))
 
 
 def check_coverage(name: str, share: float) -> None:
@@ -106,8 +112,7 @@ def check_coverage(name: str, share: float) -> None:
         )
 
 
-def _levels(scan: Scan, volume: np.ndarray, mask: np.ndarray) -> Levels:
-    levels = brain_levels(volume, mask)
+def _unless_blank(scan: Scan, levels: Levels) -> Levels:
     if levels.deviation <= 1e-6 * abs(levels.mean):
         raise _blank(scan.name)
     return levels

@@ -14,20 +14,30 @@ THINNEST_NATIVE_SLICE_MM = 0.75
 _BLOCK = 32
 
 
+def _orientation(affine: np.ndarray) -> np.ndarray:
+    return _orientation_of(np.asarray(affine, float).tobytes())
+
+
+@lru_cache(16)
+def _orientation_of(affine: bytes) -> np.ndarray:
+    """One scan asks for this many times, and each takes a decomposition."""
+    return io_orientation(np.frombuffer(affine).reshape(4, 4))
+
+
 def axial_view(voxels: np.ndarray, affine: np.ndarray) -> np.ndarray:
     """The same memory as a stack of axial slices, by flips and transposes alone."""
-    return apply_orientation(voxels, io_orientation(affine)).T
+    return apply_orientation(voxels, _orientation(affine)).T
 
 
 def axial_spacing(affine: np.ndarray) -> np.ndarray:
     """Millimetres per voxel along the axes of `axial_view`."""
-    return np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(io_orientation(affine)[:, 0])][::-1]
+    return np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(_orientation(affine)[:, 0])][::-1]
 
 
 def box_affine(affine: np.ndarray, shape: tuple[int, ...], box: Box) -> np.ndarray:
     """From [x, y, z] in a box of the axial view to the world."""
     corner = from_matvec(np.eye(3), [side.start for side in reversed(box)])
-    return affine @ inv_ornt_aff(io_orientation(affine), shape) @ corner
+    return affine @ inv_ornt_aff(_orientation(affine), shape) @ corner
 
 
 def model_shape(shape: tuple[int, ...], spacing: np.ndarray) -> tuple[int, ...]:

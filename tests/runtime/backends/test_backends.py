@@ -157,7 +157,7 @@ def test_a_seed_gives_the_same_draw_everywhere(backend, reference, scans):
 def test_draws_that_share_the_encoder_equal_those_made_one_by_one(backend, scans):
     slices, draws = scans[0].select(slice(8, 11)), [Draw(3, number, 3) for number in range(3)]
     together = np.zeros((len(draws), *slices.mask.shape), np.float32)
-    backend.run_draws(slices, TASK, draws, lambda window, number, image: np.copyto(together[number][window], image))
+    backend.run_draws(slices, TASK, draws, lambda window, number, made: np.copyto(together[number][window], made[0]))
     for draw, image in zip(draws, together, strict=True):
         np.testing.assert_array_equal(image[slices.mask], backend.run(slices, TASK, draw)[slices.mask])
 
