@@ -46,7 +46,7 @@ class Game(NamedTuple):
 
     def surprise(self, verdict: Tensor, is_real: bool) -> Tensor:
         if self.least_squares:
-            return (verdict.float() - is_real).square().mean()
+            return (verdict.float() - float(is_real)).square().mean()
         return functional.softplus(-verdict.float() if is_real else verdict.float()).mean()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ptrt.benchmarks.rivals import resnet
-from ptrt.benchmarks.rivals.adversarial import Game, Turn, base_width, centre_of, signed, unsigned
+from ptrt.benchmarks.rivals.adversarial import Game, Turn, centre_of, signed, unsigned
 from ptrt.model.architecture import Architecture
 from ptrt.training.batches import Part
 
@@ -31,7 +31,7 @@ class Painter(nn.Module):
 class MaskGAN(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.there, self.back = (Painter(base_width(architecture)) for _ in range(2))
+        self.there, self.back = (Painter(resnet.first_width(architecture)) for _ in range(2))
 
     def forward(self, stack: Tensor, task: Tensor) -> Tensor:
         return unsigned(self.there(signed(centre_of(stack)))[0])

@@ -2,7 +2,15 @@
 
 from torch import Tensor, nn
 
+from ptrt.benchmarks.rivals.adversarial import base_width
+from ptrt.model.architecture import Architecture
+
 BLOCKS = 9
+
+
+def first_width(architecture: Architecture) -> int:
+    """At which these generators have about as many weights as ours."""
+    return base_width(architecture) // 2
 
 
 def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, *, relu: bool = True) -> nn.Sequential:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ptrt.benchmarks.rivals import pix2pix, resnet
-from ptrt.benchmarks.rivals.adversarial import base_width, signed, unsigned
+from ptrt.benchmarks.rivals.adversarial import signed, unsigned
 from ptrt.model.architecture import Architecture
 
 WITH_TRANSFORMER = (0, 5)
@@ -35,7 +35,7 @@ class Consultation(nn.Module):
 class ResViT(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        width = base_width(architecture)
+        width = resnet.first_width(architecture)
         inner, token = 4 * width, 8 * width
         self.encoder, self.decoder = resnet.encoder(architecture.context_slices, width), resnet.decoder(width, 1)
         self.blocks = nn.ModuleList(resnet.Residual(inner) for _ in range(resnet.BLOCKS))

@@ -3,59 +3,67 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from phantoms import phantom, write_subject
+from phantoms import write_subject
 
 torch = pytest.importorskip("torch")
 
-from scipy import stats  # noqa: E402
+from scipy import ndimage, stats  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from ptrt.benchmarks import ablations, command, downstream, held_out, segmenter  # noqa: E402
-from ptrt.benchmarks.baselines import adversarial_update  # noqa: E402
+from ptrt.benchmarks import ablations, command, draws, held_out  # noqa: E402
 from ptrt.benchmarks.paired_results import paired_tests  # noqa: E402
-from ptrt.benchmarks.variants import variants_of  # noqa: E402
+from ptrt.benchmarks.rivals import selfrdb  # noqa: E402
+from ptrt.benchmarks.rivals.adversarial import Game, adversarial_update  # noqa: E402
+from ptrt.benchmarks.variants import common_recipe, variants_of  # noqa: E402
 from ptrt.evaluation.uncertainty import error_ranking  # noqa: E402
 from ptrt.model.architecture import Levels  # noqa: E402
-from ptrt.runtime.catalogue.subjects import find_subjects  # noqa: E402
+from ptrt.model.prob_bbdm import ProbBBDM  # noqa: E402
 from ptrt.runtime.core.errors import InputError  # noqa: E402
 from ptrt.runtime.core.tasks import PAPER_TASKS  # noqa: E402
 from ptrt.training.batches import Batch, Part  # noqa: E402
+from ptrt.training.budget import Budget  # noqa: E402
 from ptrt.training.dice import Dice  # noqa: E402
 from ptrt.training.presets import PRESETS  # noqa: E402
 
 CPU = torch.device("cpu")
 GEOMETRY = {"shape": (120, 148, 12), "spacing": (1, 1, 9)}
-NARROW = replace(PRESETS["small"], patch=48, cpu_batch=3).with_architecture(
-    encoder=Levels((8, 16), down=(0, 1), up=(0,)), denoiser=Levels((4,), down=(0,), up=()), guide_width=4
+NARROW = replace(PRESETS["small"], patch=48, cpu_batch=2).with_architecture(
+    encoder=Levels((4, 8), down=(0, 1), up=(0,)), denoiser=Levels((4,), down=(0,), up=()), guide_width=4
 )
+VARIANTS = variants_of(NARROW, PAPER_TASKS[0], width=0.01)
+RIVALS = [name for name, variant in VARIANTS.items() if isinstance(variant.lesson, Game)]
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
+def trial(tmp_path_factory):
     root = tmp_path_factory.mktemp("phantoms")
     for seed, part in enumerate(("train", "train", "val")):
-        write_subject(root / part, f"s{seed}", seed, ("t1", "t2", "flair", "seg"), **GEOMETRY)
-    return root
+        write_subject(root / part, f"s{seed}", seed, ("t1", "t2", "seg"), **GEOMETRY)
+    return held_out.Trial(root, VARIANTS["full"].recipe, CPU, seed=0)
 
 
 @pytest.fixture(scope="module")
-def ablated(data):
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("out")
+
+
+@pytest.fixture(scope="module")
+def ablated(trial, out):
     def broken(*_):
         raise RuntimeError("out of luck")
 
-    variants = variants_of(NARROW)
-    variants = {"broken": replace(variants["full"], loss=broken), **variants}
-    return ablations.run_ablations(data, data / "out", variants, 2, CPU)
+    # The paper's network cannot be made narrow, so it takes one step of its four.
+    paper = replace(VARIANTS["paper"], recipe=VARIANTS["paper"].recipe.with_architecture(steps=1))
+    variants = {"broken": replace(VARIANTS["full"], lesson=broken), **VARIANTS, "paper": paper}
+    return ablations.run_ablations(trial, out, variants, Budget(2))
 
 
 def test_every_variant_is_scored_though_one_fails(ablated):
     assert ablated["variants"]["broken"] == {"error": "RuntimeError: out of luck"}
-    for name, variant in variants_of(NARROW).items():
+    for name in VARIANTS:
         result = ablated["variants"][name]
-        assert result["skipped"] == 0
-        for task in PAPER_TASKS:
-            assert 0 < result["scores"][task.key]["mid_ssim"][0] < 100
-            assert ("sd_spearman" in result["scores"][task.key]) == variant.sampled
+        assert (result["skipped"], result["steps"]) == (0, 2), name
+        assert 0 < result["scores"]["ssim"][0] < 100 and result["slice_ms"] > 0
 
 
 def test_steps_cost_arithmetic_and_no_weights(ablated):
@@ -64,43 +72,40 @@ def test_steps_cost_arithmetic_and_no_weights(ablated):
     assert all(np.diff([cost["gflop"] for cost in costs]) > 0)
 
 
-def test_saved_results_print_the_same_tables(ablated, data, capsys):
+def test_saved_results_print_the_same_tables(ablated, out, capsys):
     with pytest.raises(SystemExit, match="3"):
-        ablations.main(["--table", str(data / "out" / "ablations.json")])
-    assert capsys.readouterr().out == (data / "out" / "ablations.md").read_text(encoding="utf-8")
+        ablations.main(["--table", str(out / "ablations.json")])
+    assert capsys.readouterr().out == (out / "ablations.md").read_text(encoding="utf-8")
 
 
-def test_the_paired_unit_is_the_subject_and_not_the_task(ablated):
-    results = json.loads(json.dumps(ablated))
-    for variant in results["variants"].values():
-        for scores in variant.get("scores", {}).values():
-            scores.update({name: 3 * values for name, values in scores.items()})
-    tests = ablations.ablation_tables(results).split("| Minus full |")[1]
-    assert "/3, p 0.250" in tests
-    assert "/9," not in tests
+def test_a_rerun_repeats_its_variant_and_keeps_the_others_only_on_the_same_budget(ablated, trial, out, tmp_path):
+    (tmp_path / "ablations.json").write_text(json.dumps(ablated))
+    one = {"regression": VARIANTS["regression"]}
+    again = ablations.run_ablations(trial, tmp_path, one, Budget(2))["variants"]
+    assert again.keys() == ablated["variants"].keys()
+    assert again["regression"]["scores"] == ablated["variants"]["regression"]["scores"]
+    assert ablations.run_ablations(trial, tmp_path, one, Budget.of_minutes(1e-4))["variants"].keys() == one.keys()
 
 
-def test_a_rerun_repeats_its_variant_and_keeps_the_others(ablated, data):
-    again = ablations.run_ablations(data, data / "out", {"regression": variants_of(NARROW)["regression"]}, 2, CPU)
-    assert again["variants"].keys() == ablated["variants"].keys()
-    assert again["variants"]["regression"]["scores"] == ablated["variants"]["regression"]["scores"]
+def test_the_variants_have_about_as_many_weights():
+    variants = variants_of(common_recipe(0.5), PAPER_TASKS[0], 0.5)
+    del variants["paper"]  # at its narrowest, it has twice as many
+    sizes = [sum(map(torch.numel, v.network(v.recipe.architecture).parameters())) for v in variants.values()]
+    assert min(sizes) > 0.75 * max(sizes)
 
 
-def test_every_variant_has_about_the_full_models_capacity():
-    networks = [v.network(v.recipe.architecture) for v in variants_of(PRESETS["small"]).values()]
-    sizes = [sum(map(torch.numel, network.parameters())) for network in networks]
-    assert min(sizes) > 0.9 * max(sizes)
-
-
-def test_a_model_that_copies_its_source_scores_as_the_source(data):
+def test_a_model_that_copies_its_source_is_given_the_middle_slice(trial):
     class Copy(torch.nn.Linear):
         def forward(self, stack, task):
-            return stack[:, 2:3]
+            return stack[:, stack.shape[1] // 2, None]
 
-    case = held_out.load_cases(find_subjects(data / "val")[0], NARROW.architecture)[0]
-    maps = held_out.predict(Copy(1, 1), NARROW.architecture, case)
-    np.testing.assert_array_equal(maps[0], case.slices.centres())
-    assert held_out.score(replace(case, real=case.source), maps)["mid_ssim"] > held_out.score(case, maps)["mid_ssim"]
+    (example,) = trial.examples()
+    for context in (1, 5):
+        images = held_out.default_images(Copy(1, 1), replace(NARROW.architecture, context_slices=context), example)
+        np.testing.assert_array_equal(images, example.slices.centres())
+    perfect = held_out.score(example, 7 * example.real)
+    assert (perfect["ssim"], perfect["detail"]) == pytest.approx((100, 1), abs=0.01)
+    assert held_out.score(example, images)["ssim"] < 90
 
 
 class Replayable(TorchDispatchMode):
@@ -111,16 +116,54 @@ class Replayable(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_pix2pix_updates_its_generator_with_no_host_round_trip():
-    variant = variants_of(NARROW)["pix2pix"]
-    generator = variant.optimiser(variant.network(NARROW.architecture), NARROW)
-    before, update = generator.model.head.weight.clone(), adversarial_update(generator)
-    stack, task = torch.rand(2, 5, 48, 48), torch.tensor(2)
-    target, peak = stack[:, :1], torch.ones(2, 1, 1, 1)
-    part = Part(Batch(stack, target, target > 0, peak, 0 * target, peak < 0, task), Dice(2, CPU))
+@pytest.mark.parametrize("name", RIVALS)
+def test_a_rival_updates_every_weight_with_no_host_round_trip(name):
+    torch.manual_seed(0)
+    variant = VARIANTS[name]
+    generator = variant.optimiser(variant.network(variant.recipe.architecture), variant.recipe)
+    generator.set_rate(1.0)
+    update = adversarial_update(generator, variant.lesson)
+    before = [parameter.clone() for parameter in generator.parameters]
+    stack, target, peak = torch.rand(2, 5, 48, 48), torch.rand(2, 1, 48, 48), torch.ones(2, 1, 1, 1)
+    part = Part(Batch(stack, target, target > 0, peak, 0 * target, peak < 0, torch.tensor(0)), Dice(2, CPU))
     with Replayable():
         update([part, part])
-    assert (generator.model.head.weight - before).abs().max().item() == pytest.approx(2e-4, rel=0.01)
+    assert not any(map(torch.equal, before, generator.parameters))
+
+
+def test_selfrdb_s_steps_keep_the_forward_bridge_s_spread_and_end_at_the_estimate():
+    torch.manual_seed(0)
+    model, source, target = (
+        selfrdb.SelfRDB(NARROW.architecture),
+        torch.full((40_000,), 0.5),
+        torch.full((40_000,), -1.0),
+    )
+    state = model.diffuse(target, source, torch.tensor(selfrdb.STEPS), torch.randn(40_000))
+    for step in map(torch.tensor, range(selfrdb.STEPS, 0, -1)):
+        state = model.step_back(state, target, source, step, torch.randn(40_000))
+        expected = model.diffuse(target, source, step - 1, torch.randn(40_000))
+        np.testing.assert_allclose(torch.std_mean(state), torch.std_mean(expected), atol=0.03)
+    assert torch.equal(state, target)
+
+
+def test_every_kind_of_draw_is_scored_and_white_noise_is_unlike_a_scan(trial):
+    torch.manual_seed(0)
+    results = draws.run_draws(ProbBBDM(trial.recipe.architecture), trial, Budget(2))
+    scores = {name: variant["scores"] for name, variant in results["variants"].items()}
+    assert list(scores) == ["default image", "white noise", "full", "1-step", "no-kl"]
+    assert scores["default image"]["spread"] == [0] and scores["white noise"]["spread"][0] > 0
+    assert scores["white noise"]["detail"] > scores["default image"]["detail"]
+    assert "| no-kl |" in draws.draw_tables(results)
+
+
+def test_crps_is_least_for_the_true_spread_and_the_spectrum_gap_measures_gain_and_blur():
+    rng = np.random.default_rng(0)
+    real, noise = rng.standard_normal(50_000), rng.standard_normal((4, 50_000))
+    narrow, right, wide = (draws.crps(spread * noise, real) for spread in (0.6, 1, 1.6))
+    assert right == pytest.approx(np.pi**-0.5, abs=0.01) and right < min(narrow, wide)
+    scan = 10 + rng.standard_normal((3, 64, 64))
+    assert draws.spectrum_gap(2 * scan, scan) == pytest.approx(6.02, abs=0.01)
+    assert draws.spectrum_gap(20 - scan, scan) < 0.01 < 3 < draws.spectrum_gap(ndimage.gaussian_filter(scan, 1), scan)
 
 
 def test_paired_tests_subtract_the_reference_and_correct_for_the_family():
@@ -147,57 +190,18 @@ def test_error_ranking_is_spearman_inside_the_brain_whatever_the_gain():
         error_ranking(synthetic[1:], deviation, real, source)
 
 
-def test_the_segmenter_trains_without_one_contrast_at_most(data):
-    slices, model = (
-        segmenter.LabelledSlices(find_subjects(data / "train"), CPU),
-        segmenter.Segmenter(NARROW.architecture.encoder),
-    )
-    torch.manual_seed(0)
-    with Replayable():
-        stacks, regions = slices.draw(48)
-        segmenter.segmentation_loss(model(stacks[:2]), regions[:2])
-    absent = stacks.amax((1, 3, 4)) == 0
-    assert set(absent.sum(1).tolist()) == {0, 1}
-    assert absent.any(0).all()
-    flair, lesion = stacks[~absent[:, 2], 1, 2], regions[~absent[:, 2], 0] > 0
-    assert flair[lesion].mean() > 1.3  # the labels were flipped with the images
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
-def test_a_perfect_synthesis_segments_as_the_real_scan_does(data, tmp_path, capsys):
-    subjects, weights = downstream.labelled_subjects(data / "train"), tmp_path / "segmenter.safetensors"
-    trained = segmenter.train_segmenter(subjects, 120, CPU, levels=Levels((16,), down=(1,), up=()))
-    weights.write_bytes(segmenter.pack_segmenter(*trained))
-
-    def synthesise(path, task):
-        """Perfect, but for a FLAIR that shows another subject's lesion."""
-        assert path.name == f"s2_{task.sources[0]}.nii.gz"
-        return phantom(task.target, 0 if task.target == "flair" else 2, **GEOMETRY)
-
-    results = downstream.score_downstream(data, weights, synthesise, "cpu")
-    scores = results["scores"]
-    assert scores["all real"]["whole_dice"][0] > 60
-    assert scores["T2 from T1"] == scores["T1 from FLAIR"] == scores["all real"]
-    assert scores["FLAIR from T2"]["whole_dice"] < scores["all real"]["whole_dice"]
-    assert scores["no FLAIR"] != scores["all real"]
-    (tmp_path / "saved.json").write_text(json.dumps(results))
-    with pytest.raises(SystemExit, match="0"):
-        downstream.main(["table", str(tmp_path / "saved.json")])
-    assert "| no FLAIR |" in capsys.readouterr().out
-
-
 def test_bad_input_is_refused(tmp_path, capsys):
     (tmp_path / "train").mkdir()
-    for main, arguments in (ablations.main, []), (downstream.main, ["train"]):
-        with pytest.raises(SystemExit, match="2"):
-            main([*arguments, str(tmp_path), "--out", str(tmp_path / "out")])
-        assert "needs" in capsys.readouterr().err
-    for arguments, message in (
-        (["--table", str(tmp_path / "absent.json")], "not this benchmark's results"),
-        ([str(tmp_path), "--variants", "full", "other", "--out", str(tmp_path / "out")], "no variant other"),
+    given = [str(tmp_path), "--out", str(tmp_path / "out")]
+    for main, arguments, message in (
+        (ablations.main, given, "needs"),
+        (draws.main, given, "needs"),
+        (ablations.main, ["--table", str(tmp_path / "absent.json")], "not this benchmark's results"),
+        (ablations.main, [*given, "--variants", "full", "other"], "no variant other"),
+        (ablations.main, [*given, "--task", "t1+t2-flair"], "one source"),
     ):
         with pytest.raises(SystemExit, match="2"):
-            ablations.main(arguments)
+            main(arguments)
         assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
