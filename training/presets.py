@@ -10,6 +10,7 @@ from ptrt.runtime.core.tasks import ALL_TASKS, CONTRASTS, PAPER_TASKS
 
 FINE_TUNING_RATE = 0.15
 FINE_TUNING_DEGRADED = 0.3
+FINE_TUNING_FAINTNESS = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Recipe:
 
     def for_fine_tuning(self) -> "Recipe":
         """Gentler steps, and mostly clean slices: a trained model has its robustness already."""
-        return replace(self, learning_rate=FINE_TUNING_RATE * self.learning_rate, degraded_share=FINE_TUNING_DEGRADED)
+        rate = FINE_TUNING_RATE * self.learning_rate
+        return replace(
+            self, learning_rate=rate, degraded_share=FINE_TUNING_DEGRADED, faintness_weight=FINE_TUNING_FAINTNESS
+        )
 
     def scaled(self, width: float) -> "Recipe":
         """The same recipe with every channel count multiplied, to the nearest 16."""
