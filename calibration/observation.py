@@ -72,7 +72,7 @@ def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Ra
     rng, values, patches = np.random.default_rng(0), defaultdict(list), defaultdict(list)
     ranges = {name: known[key] for name in graph.quantisable_tensors() if (key := graph.lineage[name]) in known}
     for node in (node for node in graph.nodes if node.op_type == "Clip"):
-        # This is the log of the deviation. Its rare high values matter most, so it keeps all that the clip allows.
+        # This is the deviation or its log. Its rare high values matter most, so it keeps all that the clip allows.
         ranges[node.input[0]] = Range(*(float(graph.constants[name]) for name in node.input[1:]))  # type: ignore[arg-type]
     names = [name for name in graph.quantisable_tensors() if name not in ranges]
     margin = NOISY_RANGE_MARGIN if "noise" in graph.input_planes else RANGE_MARGIN
@@ -84,7 +84,7 @@ def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Ra
             features, kernel = tensors[node.input[0]][0], graph.kernel_id(node)
             side = 1 if node.op_type == "ConvTranspose" else graph.filters(node).shape[-1]
             if kernel in moments and len(features) * side**2 <= MAX_CORRELATED_INPUTS:
-                patches[kernel].append(_patches(features, side, rng).reshape(PATCHES_PER_SLICE, -1))
+                patches[kernel].append(_patches(features, side, rng))
     for kernel, rows in patches.items():
         stacked = np.concatenate(rows)
         moments[kernel] = moments[kernel] + stacked.T @ stacked
@@ -95,12 +95,12 @@ def observe(graph: Topology, feeds: Feeds, moments: Moments, known: dict[int, Ra
 
 
 def _patches(features: np.ndarray, side: int, rng: np.random.Generator) -> np.ndarray:
-    """[patches, channels, side × side], from random places."""
+    """[patches, channels × side × side], from random places."""
     y, x = (
         (rng.integers(max(1, size - side + 1), size=(PATCHES_PER_SLICE, 1)) + np.arange(side)) % size
         for size in features.shape[1:]
     )
-    return features[:, y[:, :, None], x[:, None, :]].swapaxes(0, 1).reshape(PATCHES_PER_SLICE, len(features), -1)
+    return features[:, y[:, :, None], x[:, None, :]].swapaxes(0, 1).reshape(PATCHES_PER_SLICE, -1)
 
 
 def least_error_range(values: np.ndarray, margin: float) -> Range:

@@ -11,6 +11,7 @@ from ptrt.model.layers import FOLDED, Condition, Layer, LightDenoiser
 
 RESIDUAL_GAIN = 8.0  # brings a real scan's difference from the default image to about 1
 VARIANCE = 0.1  # BBDM's s, in units of σ²
+MOST_DEVIATION = 0.8  # σ is several times this where a tumour may enhance, which is not a matter of texture
 
 
 class Drawer(nn.Module):
@@ -63,6 +64,7 @@ class Drawer(nn.Module):
         condition: Condition,
     ) -> Tensor:
         """`noise` is white for the start and for each step but the last, and ends with the latent."""
+        deviation = deviation.clamp(0.0, MOST_DEVIATION)
         spread = deviation + (RESIDUAL_GAIN - 1) * deviation  # ptrt's kernels scale only inside a sum
         start, *on_the_way = (spread * plane for plane in noise[:-1])
 

@@ -54,14 +54,18 @@ def compiled(target: Target) -> Run:
         return _load(target)[0]
 
 
-@cache
-def _load(target: Target) -> tuple[Run, Any]:
+def target_machine(target: Target) -> Any:
     binding = _llvm()
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = ",".join(f"+{feature}" for feature in target.features)
-    machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
+    tuning = ("fast-dpwssd",) if target.byte_dot else ()  # or LLVM splits half of those into two instructions
+    features = ",".join(f"+{feature}" for feature in (*target.features, *tuning))
+    return binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
 
+
+@cache
+def _load(target: Target) -> tuple[Run, Any]:
+    binding, machine = _llvm(), target_machine(target)
     stored, name = EngineCache(None, lambda message: None), _cached_name(target, machine.triple)
     if (code := stored.read(name)) is None:
         from ptrt.runtime.backends.cpu.kernels import build
@@ -83,4 +87,5 @@ def _cached_name(target: Target, triple: str) -> str:
     """It covers this package's own source, so that no other release's kernels can be taken for these."""
     from llvmlite import __version__ as version
 
-    return f"cpu.{hashlib.sha256(repr((_SOURCES, version, target, triple)).encode()).hexdigest()[:20]}.kernels"
+    settings = target._replace(forms=()), [form.stride for form in target.forms]  # a function's repr is its address
+    return f"cpu.{hashlib.sha256(repr((_SOURCES, version, settings, triple)).encode()).hexdigest()[:20]}.kernels"

@@ -33,7 +33,7 @@ class Value:
         self.is_float = _element(self.type) == FLOAT
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
-    __and__, __or__, __lshift__, __rshift__ = (_operator(name) for name in ("and_", "or_", "shl", "ashr"))
+    __and__, __or__, __rshift__ = (_operator(name) for name in ("and_", "or_", "ashr"))
 
     def like(self, other: Any) -> "Value":
         if not isinstance(other, Value):

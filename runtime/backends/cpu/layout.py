@@ -29,6 +29,9 @@ class Target(NamedTuple):
     """The counts of output channels that a convolution kernel exists for, largest first."""
     byte_dot: str | None = None
     short_dot: str | None = None
+    forms: tuple[Form, ...] = (PLAIN, STRIDED)
+    fewest_tiled_inputs: int = 16
+    """With fewer, the transforms cost what they save."""
     chunk: int = 24
     """The tiles that Winograd's convolution takes through each of its stages together."""
 
@@ -37,18 +40,17 @@ class Target(NamedTuple):
         """The size of a number in a direct convolution. AVX2's product of bytes saturates, so it is not used."""
         return 2 if self.short_dot and not self.byte_dot else 1
 
-    @property
-    def forms(self) -> tuple[Form, ...]:
-        """Winograd's need 16-bit products. Where those of bytes are twice as fast, the strided one saves too little."""
-        return (PLAIN,) if self.byte_dot else (PLAIN, STRIDED)
+
+# Winograd's forms need 16-bit products. Where those of bytes are twice as fast, they pay only in wide, plain layers.
+_VNNI: dict[str, Any] = {"forms": (PLAIN,), "fewest_tiled_inputs": 64}
 
 
-def _vnni(bits: int) -> tuple[str, str]:
+def _dots(bits: int) -> tuple[str, str]:
     return f"llvm.x86.avx512.vpdpbusd.{bits}", f"llvm.x86.avx512.vpdpwssd.{bits}"
 
 
-AVX512 = Target("AVX-512 VNNI", ("avx512vnni", "avx512bw", "avx512vl"), 16, (64, 32, 16), *_vnni(512))
-AVX_VNNI = Target("AVX-VNNI", ("avxvnni", "avx2", "fma"), 8, (16,), *_vnni(256))
+AVX512 = Target("AVX-512 VNNI", ("avx512vnni", "avx512bw", "avx512vl"), 16, (64, 32, 16), *_dots(512), **_VNNI)
+AVX_VNNI = Target("AVX-VNNI", ("avxvnni", "avx2", "fma"), 8, (16,), *_dots(256), **_VNNI)
 PAIRED_DOT = "llvm.x86.avx2.pmadd.wd"
 AVX2 = Target("AVX2", ("avx2", "fma"), 8, (16,), short_dot=PAIRED_DOT, chunk=12)
 PORTABLE = Target("portable", (), 8, (16,))
@@ -75,8 +77,6 @@ class Kernel(IntEnum):
     STRIDE_1_TILES_32 = 132
     STRIDE_1_TILES_64 = 164
     STRIDE_2_TILES_16 = 216
-    STRIDE_2_TILES_32 = 232
-    STRIDE_2_TILES_64 = 264
 
     @classmethod
     def of_tiles(cls, form: Form, block: int) -> "Kernel":

@@ -24,7 +24,6 @@ from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.core.errors import BundleError
 
 POINTWISE = {"mix": Kernel.MIX, "product": Kernel.PRODUCT, "clip": Kernel.CLIP, "exp": Kernel.EXP}
-FEWEST_TILED_INPUTS = 16  # with fewer, the transforms cost what they save
 
 
 class Map(NamedTuple):
@@ -139,7 +138,8 @@ class Program:
         layer = _Layer(
             (repr(settings["weights"]), stride, made.zero is None), filters, scales, biases, source, made, addend
         )
-        forms = self.target.forms if side == 3 and made.zero is not None and inputs >= FEWEST_TILED_INPUTS else ()
+        tiled = side == 3 and made.zero is not None and inputs >= self.target.fewest_tiled_inputs
+        forms = self.target.forms if tiled else ()
         form = next((form for form in forms if form.stride == stride and form.is_exact(filters)), None)
         calls = [self._in_tiles(layer, form)] if form else self._directly(layer, stride, upsample)
         shared = {"source": Place(source), "source_bytes": inputs, "a": float(settings.get("addend_scale", 0))}

@@ -19,7 +19,7 @@ pytest.importorskip("llvmlite")
 from ptrt.runtime import BundleError
 from ptrt.runtime.backends.base import Settings
 from ptrt.runtime.backends.cpu.backend import CpuBackend
-from ptrt.runtime.backends.cpu.compiler import host_targets
+from ptrt.runtime.backends.cpu.compiler import host_targets, target_machine
 from ptrt.runtime.backends.cpu.layout import AVX512, AVX_VNNI, MARGINS, PORTABLE
 from ptrt.runtime.backends.cpu.program import Program
 from ptrt.runtime.backends.cpu.workspace import Workspace
@@ -113,7 +113,7 @@ def in_numpy(operations, stack, mask):
 
 @TARGETS
 @settings(max_examples=12)
-@given(seed=st.integers(0, 999), wide=st.sampled_from([16, 32, 48]), deep=st.sampled_from([16, 64, 112]))
+@given(seed=st.integers(0, 999), wide=st.sampled_from([16, 48, 64]), deep=st.sampled_from([16, 64, 112]))
 def test_any_size_and_mask_give_numpy_s_answer(target, tmp_path_factory, seed, wide, deep):
     rng = np.random.default_rng(seed)
     operations = random_graph(rng, wide, deep)
@@ -146,12 +146,10 @@ def test_the_vnni_kernels_are_valid_and_compile_to_its_dot_product(target):
 
     from ptrt.runtime.backends.cpu.kernels import build
 
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
     (module := binding.parse_assembly(str(build(target)))).verify()
-    machine = binding.Target.from_default_triple().create_target_machine(features="+" + ",+".join(target.features))
-    code = machine.emit_assembly(module)
-    assert "vpdpbusd" in code and "vpdpwssd" in code and ("zmm" in code) == (target is AVX512)
+    code = target_machine(target).emit_assembly(module)
+    assert "vpdpbusd" in code and "vpdpwssd" in code and "vpmaddwd" not in code
+    assert ("zmm" in code) == (target is AVX512)
 
 
 def test_the_largest_slice_fits_and_a_larger_one_is_refused(tmp_path):
