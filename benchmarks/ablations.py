@@ -34,7 +34,7 @@ def run_ablations(trial: Trial, out: Path, variants: Mapping[str, Variant], budg
     """Writes to `out` after each variant. Other variants that were saved there with the same settings are kept."""
     started = time.monotonic()
     check_output(out / RESULTS, overwrite=True)
-    settings = trial.settings() | {"budget": str(budget), "guide_width": trial.recipe.architecture.guide_width}
+    settings = trial.settings() | {"budget": str(budget), "encoder": repr(trial.recipe.architecture.encoder)}
     earlier = json.loads((out / RESULTS).read_bytes()) if (out / RESULTS).exists() else {}
     results = earlier if earlier.get("settings") == settings else {"settings": settings, "variants": {}}
     examples = trial.examples()

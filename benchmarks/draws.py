@@ -69,13 +69,13 @@ def crps(draws: np.ndarray, real: np.ndarray) -> float:
 def draw_scores(example: Example, draws: np.ndarray) -> Scores:
     """Of [draws, N, H, W]. CRPS is in per cent of the real median."""
     real, brain = example.real, (example.real > 0) & example.slices.mask
-    each = [score(example, one) | {"spectrum_gap": spectrum_gap(like_real(one, example), real)} for one in draws]
-    scaled = draws * (like_real(draws.mean(0), example).sum() / draws.mean(0).sum())
+    scaled = np.stack([like_real(one, example) for one in draws])  # or varying the brightness would count as spread
+    each = [score(example, one) | {"spectrum_gap": spectrum_gap(one, real)} for one in scaled]
 
     def regional(images: np.ndarray) -> np.ndarray:
         return ndimage.uniform_filter(images * brain, REGION, axes=(-2, -1))[..., brain]
 
-    error, unit = (scaled.mean(0) - real)[brain], np.median(real[brain]) / 100
+    error, unit = (scaled.mean(0) - real)[brain], float(np.median(real[brain])) / 100
     return {key: float(np.mean([one[key] for one in each])) for key in each[0]} | {
         "crps": crps(scaled[:, brain], real[brain]) / unit,
         "region_crps": crps(regional(scaled), regional(real)) / unit,

@@ -77,6 +77,7 @@ def predict(folder: Path, device: Any, cases: list[Path]) -> None:
     model = folder / "results" / DATASET / f"nnUNetTrainer__{PLANS}__{CONFIGURATION}"
     predictor.initialize_from_trained_model_folder(str(model), ("all",))
     for one in cases:
+        (one / PREDICTED).mkdir()
         predictor.predict_from_files_sequential(str(one), str(one / PREDICTED))
 
 

@@ -169,7 +169,7 @@ def quality(
     model: command.Model = None,
     tasks: Annotated[list[str] | None, Option(metavar="t1+flair-t2...", help="[default: all of the bundle's]")] = None,
     samples: Annotated[
-        int | None, Option(min=2, max=MAX_SAMPLES, help="Score the mean of this many draws, and their deviation.")
+        int | None, Option(min=1, max=MAX_SAMPLES, help="Score one draw, or the mean and deviation of more.")
     ] = None,
     threads: Annotated[int | None, Option(min=1, help="[default: all that this job was granted]")] = None,
 ) -> None:

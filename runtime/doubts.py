@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
 from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.job import Job
@@ -50,3 +51,11 @@ def notes_of(job: Job, task: Task) -> list[str]:
             "a T1 shows few small lesions, so this image lacks most of them; a T2 or FLAIR among the sources keeps more"
         )
     return notes
+
+
+def draw_notes(samples: int | None, network: Network) -> list[str]:
+    if samples != 1:
+        return []
+    if not network.draw_steps:
+        return ["this is a random draw of a model that has learnt no texture, so it may only be noisier"]
+    return ["this is a random draw: its fine detail is invented, and can look like vessels or small lesions"]

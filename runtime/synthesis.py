@@ -22,8 +22,9 @@ from ptrt.runtime.formats.sources import Source
 GUESSED_ENHANCEMENT = "no contrast agent was given, so where this T1c enhances, and where it does not, is a guess"
 
 
-def made_from(target: str, sources: Sequence[str]) -> str:
-    return f"{display(target)} from {'+'.join(map(display, sources))}"
+def made_from(target: str, sources: Sequence[str], samples: int | None = None) -> str:
+    """A lone draw is named as one, since its detail is invented."""
+    return f"{display(target)}{' draw' * (samples == 1)} from {'+'.join(map(display, sources))}"
 
 
 class Timings(dict[str, float]):
@@ -130,7 +131,7 @@ class Synthesis:
         from ptrt.runtime.formats.dicom.writing import write_series
 
         spread, guessed = " SD" * (image is self.deviation), ", guessed" * (self.target == ENHANCED)
-        made = made_from(self.target, self.sources).replace(" ", f"{spread} ", 1)
+        made = made_from(self.target, self.sources, None if spread else self.samples).replace(" ", f"{spread} ", 1)
         description = f"Synthetic {made}{guessed}, not for diagnosis"
         write_series(self.input.series, np.asarray(image.dataobj), folder, description=description, target=self.target)
 
@@ -140,7 +141,7 @@ class Synthesis:
 
         given = zip(self.sources, (self.input.scan.voxels, *self.placed_others()), strict=True)
         volumes = {f"source {display(contrast)}": voxels for contrast, voxels in given}
-        volumes[f"synthetic {display(self.target)}"] = np.asarray(self.image.dataobj)
+        volumes[f"synthetic {display(self.target)}{' draw' * (self.samples == 1)}"] = np.asarray(self.image.dataobj)
         if self.deviation is not None:
             volumes["standard deviation"] = np.asarray(self.deviation.dataobj)
         return scan_picture(volumes, self.input.scan.affine)

@@ -21,10 +21,11 @@ from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing
 from ptrt.runtime.core.network import DEVIATION
 from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, contrast_named
 from ptrt.runtime.core.threads import granted_threads
-from ptrt.runtime.doubts import doubts_of, notes_of
+from ptrt.runtime.doubts import doubts_of, draw_notes, notes_of
 from ptrt.runtime.formats.nifti_writing import image_like
 from ptrt.runtime.formats.sources import Source, check_one_patient, read_source
 from ptrt.runtime.formats.volumes import ScanLike, as_path
+from ptrt.runtime.imaging.draws import seed_of
 from ptrt.runtime.imaging.intensity import OUTPUT_FLOOR
 from ptrt.runtime.imaging.slices import Slices
 from ptrt.runtime.imaging.uncertainty import least_certain_cube
@@ -173,10 +174,11 @@ class Synthesizer:
         with timings.of("prepare"):
             passes = job.passes(task)
         own_deviation, with_deviation = DEVIATION in self.bundle.network.outputs, sd or has_spread(samples)
+        own_seed = seed_of(seed, task, job.brain_ml) if self.bundle.network.draw_steps else seed
         maps: list[np.ndarray] = []
         choices: list[Choice] = []
         for part, slices in passes:
-            choice, made = self._compute(slices, part, samples, seed, job.grid.slice_mm, timings)
+            choice, made = self._compute(slices, part, samples, own_seed, job.grid.slice_mm, timings)
             with timings.of("network"):
                 for whole, piece in zip(maps, made, strict=False):
                     np.copyto(whole, piece, where=slices.mask)
@@ -185,16 +187,19 @@ class Synthesizer:
         (first, *further), graph = job.scans, backend.graph(task, noisy)
         with timings.of("restore"):
             like, what = first.given.scan.image, made_from(task.target, job.sources)
-            caveats = ", a draw" * (samples == 1) + "; enhancement is a guess" * (task.target == ENHANCED)
-            image = image_like(like, job.grid.restore(maps[0], OUTPUT_FLOOR), what + caveats)
+            # The header holds 80 bytes.
+            guess = ("; enhancement guessed" if samples == 1 else "; enhancement is a guess") * (
+                task.target == ENHANCED
+            )
+            described = made_from(task.target, job.sources, samples) + guess
+            image = image_like(like, job.grid.restore(maps[0], OUTPUT_FLOOR), described)
             deviation = image_like(like, job.grid.restore(maps[1], 0), f"SD of {what}") if with_deviation else None
             cube = least_certain_cube(maps[1], first.slices.mask, job.grid.slice_mm) if own_deviation else None
         least_certain = {"error": round(cube.error, 3), "ras_mm": job.grid.in_the_world(cube.centre)} if cube else None
         doubts, overlay = doubts_of(job, task, least_certain), self.bundle.overlay
         unadapted = [str(part) for part, _ in passes if overlay.name and part not in overlay.tasks]
         lacked = [f"the profile has no {name} task, so that ran as the model has it" for name in unadapted]
-        if samples == 1 and self.bundle.network.latent_skip and not self.bundle.network.draw_steps:
-            lacked.append("this model has learnt no texture, so its draw is its default image plus white noise")
+        notes = [*first.given.notes, *notes_of(job, task), *draw_notes(samples, self.bundle.network), *lacked]
         return Synthesis(
             image=image,
             deviation=deviation,
@@ -224,7 +229,7 @@ class Synthesizer:
             brain_ml=job.brain_ml,
             least_certain=least_certain,
             doubts=tuple(doubts),
-            notes=tuple(dict.fromkeys([*doubts, *first.given.notes, *notes_of(job, task), *lacked, *passed_over])),
+            notes=tuple(dict.fromkeys([*doubts, *notes, *passed_over])),
             timings=timings,
         )
 

@@ -19,7 +19,7 @@ from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.training.batches import Sampler
 from ptrt.training.budget import Budget, spend
-from ptrt.training.loop import choose_device
+from ptrt.training.loop import activation_peak, choose_device
 from ptrt.training.memory import keep_freed_memory
 from ptrt.training.objectives import draw_loss
 from ptrt.training.optimiser import Optimiser
@@ -79,8 +79,9 @@ def main(
     with closing(Pool(subjects, DEPTH, choose_device(device))) as pool:
         start = trained if trained.drawer else with_new_drawer(trained, recipe.architecture)
         learnt = learn_draws(start, pool, recipe, budget)
+        peak = max(provenance.get("activation_peak", 0), activation_peak(learnt, Sampler(pool, recipe)))
     steps = provenance.get("draw_training_steps", 0) + budget.steps
-    write_bytes(out, pack_model(learnt, {**provenance, "draw_training_steps": steps}))
+    write_bytes(out, pack_model(learnt, {**provenance, "draw_training_steps": steps, "activation_peak": peak}))
 
 
 if __name__ == "__main__":

@@ -87,6 +87,8 @@ def train(
     if leaked := set(facts.get("split", names)["training"]) & set(names["validation"] + names["test"]):
         raise InputError(f"{data}: {min(leaked)} was trained on but would now be held out; resume on the same data")
     say(f"{len(split.training)} subjects to train on, {len(split.validation)} to validate on, on {hardware}")
+    if recipe.objective == "rollout" and model.drawer is None:
+        say("this run is from before 0.4.0, and its --samples learn no more; --fine-tune it to give it today's draws")
     if split.incomplete:
         say(f"left out for lack of a contrast: {', '.join(names['incomplete'])}")
 

@@ -41,7 +41,8 @@ def sidecar_name(image: str) -> str:
 
 def sidecar(sources: Sequence[Path], result: Synthesis, *, deviation: bool) -> bytes:
     """Nothing is copied from a source's sidecar: its sequence is not this image's, and it may name the patient."""
-    made = f"{'Standard deviation of a' if deviation else 'A'} synthetic {made_from(result.target, result.sources)}"
+    what = made_from(result.target, result.sources, None if deviation else result.samples)
+    made = f"{'Standard deviation of a' if deviation else 'A'} synthetic {what}"
     guess = f": {GUESSED_ENHANCEMENT}" * (result.target == ENHANCED)
     uris, named = [f"bids:source:{source.as_posix()}" for source in sources], entities(scan_stem(sources[0]))
     content: dict[str, Any] = {

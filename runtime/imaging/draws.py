@@ -7,10 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ptrt.runtime.core.network import Network
+from ptrt.runtime.core.tasks import CONTRASTS, Task
 from ptrt.runtime.imaging.slices import MAX_SIDE, Slices, Window
 
-KNOT_MM = 2.0  # how far apart two slices must be to share no noise
+REACH_MM = 1.5  # a slice blends the white noise that belongs to each whole millimetre within this
 LATENT_LIMIT = 2.0  # a protocol further out is not one that training has seen often
+
+
+def seed_of(seed: int, task: Task, brain_ml: float) -> int:
+    """Two contrasts that shared their noise would confirm each other's invented detail, and so would two subjects.
+
+    The brain's size tells subjects apart, and is the same however a scan was stored.
+    """
+    return (seed * 2**16 + round(brain_ml)) * len(CONTRASTS) + CONTRASTS.index(task.target)
 
 
 class Draw(NamedTuple):
@@ -35,18 +44,19 @@ class Draw(NamedTuple):
                 plane[where] = drawn
 
     def _fill_coherent(self, planes: np.ndarray, z: int, window: Window) -> None:
-        """White noise that turns from one knot's into the next one's along the scan, and then the scan's latent.
+        """White noise that changes smoothly from slice to slice, and then the scan's latent.
 
         Every second draw is the opposite of the one before it.
         """
-        (pair, opposite), (knot, share) = divmod(self.number, 2), divmod(z * self.slice_mm / KNOT_MM, 1)
+        (pair, opposite), mm = divmod(self.number, 2), z * self.slice_mm + REACH_MM + 0.5
         sign, (_, height, width), bank = 1 - 2 * opposite, planes.shape, _bank(self.seed)
+        knots = np.arange(math.floor(mm - REACH_MM) + 1, math.ceil(mm + REACH_MM))
+        weights = np.cos((knots - mm) / REACH_MM * np.pi / 2)
         planes[:-1] = 0
-        for step, weight in enumerate((math.cos(share * math.pi / 2), math.sin(share * math.pi / 2))):
-            rng = np.random.default_rng([self.seed, pair, 1 + int(knot) + step])
-            corners = rng.integers(MAX_SIDE, size=(len(planes) - 1, 2)) + np.array([window.y.start, window.x.start])
-            for plane, (y, x) in zip(planes, corners if weight else (), strict=False):
-                plane += sign * weight * bank[y : y + height, x : x + width]
+        for knot, weight in zip(knots.tolist(), (sign * weights / np.linalg.norm(weights)).tolist(), strict=True):
+            corners = np.random.default_rng([self.seed, pair, knot]).integers(MAX_SIDE, size=(len(planes) - 1, 2))
+            for plane, (y, x) in zip(planes, corners + np.array([window.y.start, window.x.start]), strict=False):
+                plane += weight * bank[y : y + height, x : x + width]
         latent = np.random.default_rng([self.seed, pair, 0, 1]).standard_normal((2, 2))
         planes[-1] = np.tile(sign * latent.clip(-LATENT_LIMIT, LATENT_LIMIT), (height // 2, width // 2))
 

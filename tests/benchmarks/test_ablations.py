@@ -153,7 +153,7 @@ def test_every_kind_of_draw_is_scored_and_white_noise_is_unlike_a_scan(trial):
     assert list(scores) == ["default image", "white noise", "full", "1-step", "no-kl"]
     assert scores["default image"]["spread"] == [0] and scores["white noise"]["spread"][0] > 0
     assert scores["white noise"]["detail"] > scores["default image"]["detail"]
-    assert "| no-kl |" in draws.draw_tables(results)
+    assert "| no-kl |" in draws.draw_tables(json.loads(json.dumps(results, allow_nan=False)))
 
 
 def test_crps_is_least_for_the_true_spread_and_the_spectrum_gap_measures_gain_and_blur():

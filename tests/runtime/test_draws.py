@@ -15,7 +15,7 @@ from ptrt.runtime.bundle.agreement import compare
 from ptrt.runtime.catalogue.subjects import find_subjects
 from ptrt.runtime.core.choices import MAX_SAMPLES
 from ptrt.runtime.core.tasks import PAPER_TASKS
-from ptrt.runtime.imaging.draws import KNOT_MM, LATENT_LIMIT, Draw
+from ptrt.runtime.imaging.draws import LATENT_LIMIT, Draw
 from ptrt.runtime.imaging.slices import Window
 
 NETWORK = Bundle().network
@@ -53,12 +53,12 @@ def test_a_draw_has_one_latent_and_the_same_noise_in_any_window(seed, pair, mm, 
         assert abs(value) <= LATENT_LIMIT
 
 
-@pytest.mark.parametrize("mm", [0.5, 1, KNOT_MM, 5])
-def test_thin_slices_share_their_noise_and_thick_ones_do_not(mm):
+@pytest.mark.parametrize(("mm", "shared"), [(0.5, 0.89), (1, 0.67), (2, 0.17), (5, 0)])
+def test_thin_slices_share_their_noise_and_thick_ones_do_not(mm, shared):
     noise = noise_of(Draw(0, 0, slice_mm=mm), slices=replace(SLICES, mask=np.ones_like(SLICES.mask)))[:, :-1]
     np.testing.assert_allclose(noise.std(axis=(2, 3)), 1, atol=0.05)
     neighbours = np.corrcoef(noise.reshape(len(noise), -1)).diagonal(1)
-    np.testing.assert_allclose(neighbours, np.cos(np.pi / 2 * min(1, mm / KNOT_MM)), atol=0.04)
+    np.testing.assert_allclose(neighbours, shared, atol=0.05)
 
 
 def test_one_draw_is_one_file_that_says_so_and_repeats_with_its_seed(ptrt, synthesizer, tmp_path):
@@ -66,12 +66,34 @@ def test_one_draw_is_one_file_that_says_so_and_repeats_with_its_seed(ptrt, synth
     ptrt("synth", "t1.nii", "drawn.nii", "--samples", 1, "--seed", 3, cwd=tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"t1.nii", "drawn.nii"}
     written = nib.load(tmp_path / "drawn.nii")
-    assert b"a draw" in written.header["descrip"].item()
+    assert b"T2 draw from T1" in written.header["descrip"].item()
     same, other = (synthesizer.run(tmp_path / "t1.nii", samples=1, seed=seed, sd=True) for seed in (3, 4))
     np.testing.assert_array_equal(written.get_fdata(), same.image.get_fdata())
     assert not np.array_equal(written.get_fdata(), other.image.get_fdata())
     default = synthesizer.run(tmp_path / "t1.nii", sd=True)
     np.testing.assert_allclose(same.deviation.get_fdata(), default.deviation.get_fdata(), rtol=1e-3)
+
+
+def test_two_contrasts_and_two_subjects_do_not_share_their_texture(synthesizer):
+    def texture(subject, target):
+        default, drawn = (
+            synthesizer.run(phantom("t1", subject), source="t1", target=target, samples=n) for n in (None, 1)
+        )
+        assert "is invented" in drawn.notes[-1] and "is invented" not in str(default.notes)
+        other = synthesizer.run(phantom("t1", subject), source="t1", target=target, samples=1, seed=1)
+        return np.diff(drawn.image.get_fdata() - other.image.get_fdata(), axis=0).ravel()
+
+    assert abs(np.corrcoef([texture(0, "t2"), texture(0, "flair"), texture(1, "t2")]) - np.eye(3)).max() < 0.3
+
+
+def test_the_longest_description_keeps_its_warning(synthesizer):
+    t1, *others = (phantom(name, shape=(132, 156, 12), spacing=(1, 1, 9)) for name in ("t1", "t2", "flair"))
+    made = synthesizer.run(
+        t1, others=dict(zip(("t2", "flair"), others, strict=True)), source="t1", target="t1c", samples=1
+    )
+    assert (
+        made.image.header["descrip"].item().endswith(b"draw from T1+T2+FLAIR; enhancement guessed; not for diagnosis")
+    )
 
 
 def test_a_few_samples_have_about_the_default_image_and_its_deviation(synthesizer):
