@@ -174,7 +174,7 @@ class Synthesizer:
         with timings.of("prepare"):
             passes = job.passes(task)
         own_deviation, with_deviation = DEVIATION in self.bundle.network.outputs, sd or has_spread(samples)
-        own_seed = seed_of(seed, task, job.brain_ml) if self.bundle.network.draw_steps else seed
+        own_seed = seed_of(seed, task, job.scans[0].slices) if noisy and self.bundle.network.draw_steps else seed
         maps: list[np.ndarray] = []
         choices: list[Choice] = []
         for part, slices in passes:

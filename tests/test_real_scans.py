@@ -87,7 +87,7 @@ def test_lesions_are_kept_and_a_healthy_brain_gains_none(synthesizer, real_data)
     from ptrt.benchmarks.quality import subject_scores
 
     (patient,) = find_subjects(real_data / "external")
-    for task, least in ((Task(("t1", "flair"), "t2"), 16), (Task(("t2", "t1"), "flair"), 10)):
+    for task, least in ((Task(("t1", "flair"), "t2"), 16), (Task(("t2", "t1"), "flair"), 14)):
         assert subject_scores(synthesizer, patient, task)["lesions_kept"] >= least
     healthy = next(subject for subject in find_subjects(real_data / "heads") if subject.name.startswith("IXI162"))
     assert subject_scores(synthesizer, healthy, Task(("t1",), "flair"))["bright_ml"] <= 1

@@ -14,12 +14,14 @@ REACH_MM = 1.5  # a slice blends the white noise that belongs to each whole mill
 LATENT_LIMIT = 2.0  # a protocol further out is not one that training has seen often
 
 
-def seed_of(seed: int, task: Task, brain_ml: float) -> int:
+def seed_of(seed: int, task: Task, slices: Slices) -> int:
     """Two contrasts that shared their noise would confirm each other's invented detail, and so would two subjects.
 
-    The brain's size tells subjects apart, and is the same however a scan was stored.
+    The brain's size and its share of bright tissue tell subjects apart, and are the same however a scan was stored.
     """
-    return (seed * 2**16 + round(brain_ml)) * len(CONTRASTS) + CONTRASTS.index(task.target)
+    size, bright = (int(np.count_nonzero(where)) for where in (slices.mask, slices.centres() > 1))
+    subject = size // 1000 * 1000 + 1000 * bright // (size + 1)
+    return (seed * 2**32 + subject) * len(CONTRASTS) + CONTRASTS.index(task.target)
 
 
 class Draw(NamedTuple):

@@ -17,7 +17,7 @@ from ptrt.runtime.bundle.identification import identify
 from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.formats.sources import read_source
-from ptrt.runtime.imaging.draws import Draw
+from ptrt.runtime.imaging.draws import Draw, seed_of
 
 pytestmark = pytest.mark.plain_install
 
@@ -38,7 +38,7 @@ def test_threads_share_one_synthesizer_silently(synthesizer, capfd):
 
 
 def test_misuse_raises_typed_errors(synthesizer):
-    for options in ({"source": "ct"}, {"source": "t1", "samples": 1}, {"source": "t1", "seed": -1}):
+    for options in ({"source": "ct"}, {"source": "t1", "samples": 0}, {"source": "t1", "seed": -1}):
         with pytest.raises(InputError):
             synthesizer.run(SCANS[0], **options)
     with pytest.raises(InputError, match="no back end"):
@@ -53,9 +53,12 @@ def test_samples_give_the_mean_and_deviation_of_the_draws(synthesizer):
     job = synthesizer.prepare(read_source(SCANS[0]), source="t1")
     result = synthesizer.finish(job, samples=3, seed=4)
     backend = synthesizer._selector.choose(TASK, True).backend
-    draws = np.stack([backend.run(job.scans[0].slices, TASK, Draw(4, index, 3)) for index in range(3)])
+    slices = job.scans[0].slices
+    each = [Draw(seed_of(4, TASK, slices), index, 3, job.grid.slice_mm) for index in range(3)]
+    draws, own = np.stack([backend.run_with_deviation(slices, TASK, draw) for draw in each], axis=1)
+    deviation = np.sqrt(draws.var(0, ddof=1) + 0.75 * own[0] ** 2)
     assert np.allclose(result.image.dataobj, job.grid.restore(draws.mean(0), 1), atol=0.01)
-    assert np.allclose(result.deviation.dataobj, job.grid.restore(draws.std(0, ddof=1), 0), atol=0.01)
+    assert np.allclose(result.deviation.dataobj, job.grid.restore(deviation, 0), atol=0.01)
     assert result.deviation.get_fdata().max() > 10
 
 
@@ -94,7 +97,7 @@ def test_synthesis_loads_no_heavy_library_and_opens_no_socket(tmp_path):
     nib.save(SCANS[0], tmp_path / "in.nii")
     script = (
         "import sys; sys.addaudithook(lambda event, _: event.startswith('socket.') and print(event));"
-        "import ptrt.cli.main; print(*{'numpy', 'nibabel'} & set(sys.modules), end='');"
+        "import ptrt.cli.main; ptrt.cli.main.application(); print(*{'numpy', 'nibabel'} & set(sys.modules), end='');"
         "ptrt.cli.startup.import_lean();"
         "from ptrt.runtime import Synthesizer; Synthesizer(backend='cpu').run('in.nii', source='t1').save('out.nii');"
         "print(*{'torch', 'onnx', 'skimage', 'scipy.ndimage'} & set(sys.modules), end='')"
