@@ -146,10 +146,10 @@ def test_the_profile_covers_every_bucket_within_a_small_gpu(machine):
     trt = machine.install()
     with machine.open(batch=None) as backend:
         backend.run_unproven(SLICES, TASK, Draw(0, 0))
-        lanes, steps = len(backend.lanes), backend.network.steps
+        lanes, planes = len(backend.lanes), backend.network.noise_planes
     assert trt.builds[0].shapes == {
         name: ((1, channels, 32, 32), (16, channels, 192, 160), (16, channels, MAX_SIDE, MAX_SIDE))
-        for name, channels in (("stack", CONTEXT), ("noise", steps))
+        for name, channels in (("stack", CONTEXT), ("noise", planes))
     }
     assert trt.builds[0].workspace * lanes <= 2 * 2**30
 

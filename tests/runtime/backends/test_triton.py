@@ -18,7 +18,7 @@ from ptrt.runtime.bundle.manifest import Bundle
 
 torch.manual_seed(0)
 model, task = load_torch_model(Bundle()), torch.tensor(25)
-stack, noise = 0.8 + 0.4 * torch.rand(2, 15, 16, 24), torch.randn(2, 4, 16, 24)
+stack, noise = 0.8 + 0.4 * torch.rand(2, 15, 16, 24), torch.randn(2, 5, 16, 24)
 fused = fuse(copy.deepcopy(model), torch.device("cpu"))
 found = fused.outputs(stack.half(), task, noise.half(), with_deviation=True)
 print(float((torch.cat(found) - torch.cat(model.outputs(stack, task, noise, with_deviation=True))).abs().max()))
@@ -46,7 +46,7 @@ class Recorder:
 triton_conv._layer_kernel = Recorder()
 model = triton_conv.fuse(load_torch_model(Bundle()), torch.device("cpu"))
 for task, sources in ((0, 1), (12, 2), (25, 3)):
-    stack, noise = torch.zeros(1, 5 * sources, 16, 16).half(), torch.zeros(1, 4, 16, 16).half()
+    stack, noise = torch.zeros(1, 5 * sources, 16, 16).half(), torch.zeros(1, 5, 16, 16).half()
     model.outputs(stack, torch.tensor(task), noise, with_deviation=True)
 
 # The largest of each tiling and way of loading. The others differ from one of these only in their loop's length.

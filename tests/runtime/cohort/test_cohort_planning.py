@@ -300,7 +300,7 @@ def test_someone_elses_summary_or_dataset_is_refused(plan, tmp_path, name):
         ("a_t1", {"fill": "t2,adc"}, "no contrast 'adc'"),
         ("a_t1", {"fill": ""}, "names no contrast"),
         ("a_t1", {"fill": "t2", "target": "t2"}, "choose one"),
-        ("a_t1", {"samples": 1}, "samples must be"),
+        ("a_t1", {"samples": 0}, "samples must be"),
         ("a_t1", {"shard": (3, 2)}, "no shard 3/2"),
         ("a_t1", {"shard": (0, 0)}, "no shard 0/0"),
     ],
