@@ -13,10 +13,11 @@ from typer import Argument, Option
 
 from ptrt.benchmarks import command
 from ptrt.benchmarks.ablation_tables import IMAGE_SCORES, STEPS, variant_tables
-from ptrt.benchmarks.held_out import Trial, default_images, like_real, network_of, predict, score
+from ptrt.benchmarks.held_out import Trial, default_images, like_real, predict, score
 from ptrt.benchmarks.paired_results import by_score, save_results
 from ptrt.benchmarks.variants import FULL
 from ptrt.calibration.examples import Example
+from ptrt.export.exporter import network_of
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.runtime.backends.weights import load_weights
 from ptrt.runtime.core.errors import InputError

@@ -1,5 +1,6 @@
 """What a short training run is given, and the held-out slices that its PyTorch model is scored on."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,16 @@ from torch import Tensor, nn
 
 from ptrt.calibration.examples import MOST_SLICES_EACH, Example, Examples
 from ptrt.calibration.gate import slice_scores
+from ptrt.export.exporter import network_of
 from ptrt.model.architecture import Architecture
 from ptrt.runtime.catalogue.subjects import Subject
 from ptrt.runtime.core.errors import InputError
-from ptrt.runtime.core.network import Network
-from ptrt.runtime.core.tasks import Task
 from ptrt.runtime.core.threads import granted_threads
 from ptrt.runtime.imaging.comparison import Scores, fitted_gain
 from ptrt.runtime.imaging.slices import SIDE_MULTIPLE
 from ptrt.training.losses import detail
 from ptrt.training.presets import Recipe
 from ptrt.training.subjects import can_teach, split_subjects
-
-
-def network_of(shape: Architecture) -> Network:
-    tasks, context = tuple(map(Task.from_key, shape.tasks)), (shape.context_slices, shape.context_mm)
-    return Network(tasks, shape.steps, SIDE_MULTIPLE, *context, True, shape.latent_skip, shape.draw_steps)
 
 
 class Trial:
@@ -40,7 +35,9 @@ class Trial:
     def examples(self) -> list[Example]:
         """For each held-out subject, slices that are spread evenly through its brain."""
         count = MOST_SLICES_EACH * len(self.validation)
-        loaded = Examples(self.validation, network_of(self.recipe.architecture), (count, count), granted_threads())
+        # Every variant is scored on the same canvas, whatever its own stride.
+        network = replace(network_of(self.recipe.architecture), stride=SIDE_MULTIPLE, croppable=True)
+        loaded = Examples(self.validation, network, (count, count), granted_threads())
         if len(examples := loaded.of(self.task)) < len(self.validation):
             raise InputError(f"a held-out subject's scans for {self.task} do not line up; move it away")
         return examples

@@ -16,6 +16,7 @@ from ptrt.export.constants import task_kernels
 from ptrt.export.draft import Draft
 from ptrt.export.graphs import FloatGraphs, classifier_graph, to_fp16, with_fp16_storage
 from ptrt.export.probe import probe_stacks
+from ptrt.model.architecture import Architecture
 from ptrt.model.checkpoint import pack_model
 from ptrt.model.prob_bbdm import ProbBBDM
 from ptrt.model.ranges import PeakRecorder
@@ -55,7 +56,7 @@ def export(
     model = model.half().float()  # stored once, in FP16, so the reference is these rounded weights
 
     with atomic_folder(out) as folder:
-        network = _network(model)
+        network = network_of(model.architecture)
         draft = Draft(folder, _manifest(network, provenance))
         draft.add_file(WEIGHTS, pack_model(model, provenance, torch.float16))
         draft.add_file(CLASSIFIER, classifier_graph(model).SerializeToString())
@@ -132,8 +133,8 @@ def check_fp16_range(model: ProbBBDM, recorded_peak: float) -> None:
         raise AccuracyError(f"activations reach {peak:.3g}, so FP16 could overflow; nothing was written")
 
 
-def _network(model: ProbBBDM) -> Network:
-    shape = model.architecture
+def network_of(shape: Architecture) -> Network:
+    """What the runtime needs to know of it."""
     tasks = tuple(map(Task.from_key, shape.tasks))
     return Network(
         tasks,

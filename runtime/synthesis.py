@@ -84,6 +84,10 @@ class Synthesis:
     """The doubts, and whatever else a user should be told."""
     timings: Timings
 
+    def label(self, *, deviation: bool) -> str:
+        """What the image is, or what its deviation is that of."""
+        return made_from(self.target, self.sources, None if deviation else self.samples)
+
     def report(self) -> dict[str, Any]:
         """Everything but the images, ready for JSON."""
         return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.repr}
@@ -131,7 +135,7 @@ class Synthesis:
         from ptrt.runtime.formats.dicom.writing import write_series
 
         spread, guessed = " SD" * (image is self.deviation), ", guessed" * (self.target == ENHANCED)
-        made = made_from(self.target, self.sources, None if spread else self.samples).replace(" ", f"{spread} ", 1)
+        made = self.label(deviation=bool(spread)).replace(" ", f"{spread} ", 1)
         description = f"Synthetic {made}{guessed}, not for diagnosis"
         write_series(self.input.series, np.asarray(image.dataobj), folder, description=description, target=self.target)
 

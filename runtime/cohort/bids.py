@@ -12,7 +12,7 @@ from ptrt.runtime.core.files import json_bytes
 from ptrt.runtime.core.tasks import ENHANCED
 from ptrt.runtime.formats.names import entities, scan_stem, tells_of_agent
 from ptrt.runtime.formats.sidecars import read_object
-from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT, Synthesis, made_from
+from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT, Synthesis
 
 DESCRIPTION = "dataset_description.json"
 _BEFORE_CE = ("sub", "ses", "task", "acq")
@@ -41,8 +41,7 @@ def sidecar_name(image: str) -> str:
 
 def sidecar(sources: Sequence[Path], result: Synthesis, *, deviation: bool) -> bytes:
     """Nothing is copied from a source's sidecar: its sequence is not this image's, and it may name the patient."""
-    what = made_from(result.target, result.sources, None if deviation else result.samples)
-    made = f"{'Standard deviation of a' if deviation else 'A'} synthetic {what}"
+    made = f"{'Standard deviation of a' if deviation else 'A'} synthetic {result.label(deviation=deviation)}"
     guess = f": {GUESSED_ENHANCEMENT}" * (result.target == ENHANCED)
     uris, named = [f"bids:source:{source.as_posix()}" for source in sources], entities(scan_stem(sources[0]))
     content: dict[str, Any] = {

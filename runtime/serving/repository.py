@@ -1,6 +1,7 @@
 """Writing a model repository for Triton. It holds copies of the bundle and the profile, so it can be moved."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from ptrt.runtime.backends.registry import BACKENDS
@@ -45,11 +46,11 @@ def write_repository(
         "files": sorted(files),
     }
     kind = "KIND_AUTO" if backend == "auto" else "KIND_GPU" if BACKENDS[backend].on_gpu else "KIND_CPU"
-    files |= {"config.pbtxt": _configuration(kind, instances), "1/model.py": LOADER.encode()}
-    files[NO_BYTECODE] = b""
-    _check_replaceable(out, overwrite)
+    fixed = {"config.pbtxt": _configuration(kind, instances), "1/model.py": LOADER.encode(), NO_BYTECODE: b""}
+    fixed[f"1/{SETTINGS}"] = json_bytes(settings)
+    _check_replaceable(out, overwrite, fixed)
     with atomic_folder(out) as staging:
-        for name, content in (files | {f"1/{SETTINGS}": json_bytes(settings)}).items():
+        for name, content in (files | fixed).items():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).write_bytes(content)
     return out
@@ -68,20 +69,14 @@ def _configuration(kind: str, instances: int) -> bytes:
     return "\n".join([*lines, f"instance_group {{ count: {instances} kind: {kind} }}", ""]).encode()
 
 
-def _check_replaceable(out: Path, overwrite: bool) -> None:
+def _check_replaceable(out: Path, overwrite: bool, fixed: Iterable[str]) -> None:
     """Replacing the folder deletes what it holds, so it must hold only what ptrt wrote."""
     if not out.exists():
         return
     if not overwrite:
         raise OutputError(f"{out}: already exists; choose another folder or pass --overwrite")
     try:
-        known = {
-            "config.pbtxt",
-            "1/model.py",
-            NO_BYTECODE,
-            f"1/{SETTINGS}",
-            *json.loads((out / "1" / SETTINGS).read_bytes())["files"],
-        }
+        known = {*fixed, *json.loads((out / "1" / SETTINGS).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise OutputError(f"{out}: is not a model that ptrt wrote, so it is not replaced; choose another") from error
     found = (path.relative_to(out) for path in out.rglob("*") if path.is_file())
