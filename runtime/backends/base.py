@@ -31,7 +31,10 @@ INT8_PROBE_SLACK_DB = 3.0
 DEVIATION_PROBE_DB = 20.0
 
 Take = Callable[[Window, int, Sequence[np.ndarray]], None]
-"""Is given a window, the number of a draw, and the network's outputs there, which it must not keep."""
+"""Is given a window, the number of a draw, and the network's outputs there, which it must not keep.
+
+Draws share their deviation, so only the first is sure to come with it.
+"""
 Job = TypeVar("Job")
 Opened = TypeVar("Opened", bound="Backend")
 
@@ -165,7 +168,7 @@ class Backend(ABC):
             take(Window(z, *(slice(0, side) for side in outputs.shape[2:])), number, list(outputs[:, z]))
 
         for number, draw in enumerate(draws):
-            outputs = self.all_outputs(slices, task, draw)
+            outputs = self._outputs(slices, task, draw, 1 if number else len(self.network.outputs))
             in_blocks(partial(hand_over, number, outputs), len(slices.mask), self.settings.threads)
 
     def run_unproven(
