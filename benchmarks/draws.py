@@ -77,10 +77,12 @@ def draw_scores(example: Example, draws: np.ndarray) -> Scores:
         return ndimage.uniform_filter(images * brain, REGION, axes=(-2, -1))[..., brain]
 
     error, unit = (scaled.mean(0) - real)[brain], float(np.median(real[brain])) / 100
+    # The mean of a few draws errs by their own variance too, so right draws would otherwise score under 1.
+    variance = scaled[:, brain].var(0, ddof=len(draws) > 1).mean() * (1 + 1 / len(draws))
     return {key: float(np.mean([one[key] for one in each])) for key in each[0]} | {
         "crps": crps(scaled[:, brain], real[brain]) / unit,
         "region_crps": crps(regional(scaled), regional(real)) / unit,
-        "spread": float(np.sqrt(scaled[:, brain].var(0, ddof=len(draws) > 1).mean() / np.mean(error**2))),
+        "spread": float(np.sqrt(variance / np.mean(error**2))),
     }
 
 

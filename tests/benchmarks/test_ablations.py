@@ -156,6 +156,14 @@ def test_every_kind_of_draw_is_scored_and_white_noise_is_unlike_a_scan(trial):
     assert "| no-kl |" in draws.draw_tables(json.loads(json.dumps(results, allow_nan=False)))
 
 
+@pytest.mark.parametrize("count", [2, 8])
+def test_draws_that_vary_as_the_real_scan_does_have_a_spread_of_one(trial, count):
+    example = trial.examples()[0]
+    own, *others = np.random.default_rng(0).standard_normal((1 + count, *example.real.shape), np.float32)
+    made = example.real + 0.02 * example.real.max() * (np.array(others) - own) * (example.real > 0)
+    assert draws.draw_scores(example, made)["spread"] == pytest.approx(1, abs=0.02)
+
+
 def test_crps_is_least_for_the_true_spread_and_the_spectrum_gap_measures_gain_and_blur():
     rng = np.random.default_rng(0)
     real, noise = rng.standard_normal(50_000), rng.standard_normal((4, 50_000))
