@@ -50,6 +50,12 @@ class Store:
     def finished_records(self) -> Iterator[Record]:
         return (record for record in self.records() if record.status == DONE and self._intact(record))
 
+    def failures_with_files(self) -> Iterator[Record]:
+        """Those that left an earlier result in place."""
+        for record in self.records():
+            if record.status == FAILED and any((self.folder / name).exists() for name in record.earlier_files):
+                yield record
+
     def standing(self, case: Case, target: str) -> Record:
         """The record, if it still describes this input, model, settings and output. Else a pending one."""
         wanted, record = pending_record(self._request, case, target), self.record(case.output(target))

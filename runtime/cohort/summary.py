@@ -20,6 +20,7 @@ from ptrt.runtime.core.tasks import display
 TABLE, PAGE = "summary.csv", "summary.html"
 LACKING = "lacking"
 OUTDATED = "another version of ptrt made it, and this command does not make it again; make it again or delete it"
+STALE = "the file is an earlier result, which this command does not make again; make it again or delete it"
 _REPORTED = ("source_basis", "source_probability", "brain_ml", "skull_stripped", "backend", "precision", "device")
 COLUMNS = (
     *("status", "output", "source", "from", "to", "reason", "doubts", "mask"),
@@ -45,13 +46,14 @@ def check_own_file(path: Path, signature: bytes) -> None:
 
 
 def folder_records(store: Store, plan: Plan) -> list[Record]:
-    """Every shard's, and the finished scans of other commands too, in the order in which to look at them."""
+    """Every shard's, and the scans of other commands too, in the order in which to look at them."""
     records = {
         record.output: record
         if record.recipe.get("code") == code_hash()
         else replace(record, doubts=[OUTDATED, *record.doubts])
         for record in store.finished_records()
     }
+    records |= {one.output: replace(one, reason=f"{one.reason}; {STALE}") for one in store.failures_with_files()}
     records |= {case.output(target): store.standing(case, target) for case in plan.cases for target in case.targets}
 
     def urgency(record: Record) -> tuple[int, int, float, str]:

@@ -45,3 +45,15 @@ def test_the_summary_puts_trouble_first_and_gives_nothing_away(root, out, tmp_pa
     (root / "=<i>bad_t1.nii.gz").unlink(), (root / "z<script>_t1.nii.gz").unlink()
     Cohort(root, out, source="t1", target="flair").run()
     assert [row["output"] for row in table(out)] == ["z<script>_t2.nii.gz", "a_flair.nii.gz", "a_t2.nii.gz"]
+
+
+def test_a_result_that_outlasts_a_failure_and_its_input_is_still_listed(root, out):
+    put(root / "b_t1.nii.gz")
+    Cohort(root, out, **TASK).run()
+    (root / "b_t1.nii.gz").write_bytes(b"damaged")
+    assert len(Cohort(root, out, **TASK).run().failed) == 1
+    (root / "b_t1.nii.gz").unlink()
+    Cohort(root, out, **TASK).run()
+    assert "b_t2.nii.gz,b_t1.nii.gz" in (listed := (out / "summary.csv").read_text()) and "an earlier result" in listed
+    (out / "b_t2.nii.gz").unlink()
+    assert [record.output for record in Cohort(root, out, **TASK).run().records] == ["a_t2.nii.gz"]
