@@ -23,7 +23,7 @@ _SOURCE = re.compile(
     re.IGNORECASE,
 )
 _DEVIATION = re.compile(r"_(?:sd|std)$|_desc-(?:synth)?(?:sd|std)_", re.IGNORECASE)
-_TARGET = re.compile(SYNTHETIC_MARK.decode() + rf" ({'|'.join(CONTRASTS)})\b", re.IGNORECASE)
+_TARGET = re.compile(SYNTHETIC_MARK.decode() + rf" ({'|'.join(CONTRASTS)})\b([^;]*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Entry:
     """Its header or name says so."""
     slices: tuple[Path, ...] = field(default=(), repr=False, compare=False)
     """A DICOM series' files."""
+    folders: tuple[str, ...] = ()
+    """Those it lies in, if its name gives the subject."""
+    source: str | None = None
+    """The contrast that it was made from, or the first of several, if its header or name says."""
 
     def same_subject(self, other: "Entry") -> bool:
         """`a/visit1` is `site/a/visit1`, but not `b/visit1`."""
@@ -69,7 +73,11 @@ def describe(path: Path, root: Path, label: str, contrast: str | None, also_drop
     root_subject, root_kind, _ = _parse(root.resolve().name, None)
     kind = kind or contrast or (None if root_subject else root_kind)
     parts = (subject,) if subject else tuple(folders) or (root_subject,)
-    return _with_header(Entry(path, f"{label}/{relative.as_posix()}", parts, kind, marked))
+    source = next(
+        (_first_contrast(task[0]) for part in reversed(relative.parts) if (task := _SOURCE.search(part))), None
+    )
+    above = tuple(folders) if subject else ()
+    return _with_header(Entry(path, f"{label}/{relative.as_posix()}", parts, kind, marked, (), above, source))
 
 
 def describe_real(catalogue: Catalogue, label: str, contrast: str | None) -> Iterator[Entry]:
@@ -82,9 +90,14 @@ def describe_real(catalogue: Catalogue, label: str, contrast: str | None) -> Ite
         return replace(entry, kind=kind, synthetic=entry.synthetic or scan.declared.synthetic, slices=scan.slices)
 
     for session in catalogue.sessions:
-        subject = describe(root / session.folder / f"{session.name}_t1.nii", root, label, None).subject
+        own = describe(root / session.folder / f"{session.name}_t1.nii", root, label, None)
         for scan in session.scans:
-            yield replace(described(scan), subject=subject) if scan.contrast and not is_plain(scan) else described(scan)
+            entry = described(scan)
+            yield (
+                replace(entry, subject=own.subject, folders=own.folders)
+                if scan.contrast and not is_plain(scan)
+                else entry
+            )
     variants = {scan for session in catalogue.sessions for scan, _ in session.unread if scan.contrast}
     yield from (described(scan) for scan, _ in catalogue.unused if not scan.unreadable and scan not in variants)
 
@@ -96,8 +109,13 @@ def _with_header(entry: Entry) -> Entry:
         if is_synthetic(image):
             target = _TARGET.match(image.header["descrip"].item().decode("latin-1"))  # type: ignore[index]
             kind = target[1].lower() if target and entry.kind != LABELS else entry.kind
-            return replace(entry, kind=kind, synthetic=True)
+            return replace(entry, kind=kind, synthetic=True, source=_first_contrast(target[2]) if target else None)
     return entry
+
+
+def _first_contrast(task: str) -> str | None:
+    word = re.search(_CONTRAST, task, re.IGNORECASE)
+    return word and parse_name(Path(f"{word[0]}.nii.gz")).kind
 
 
 def _parse(stem: str, also_drop: str | None) -> tuple[str, str | None, bool]:

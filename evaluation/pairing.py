@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from ptrt.evaluation.labels import is_label_map
+from ptrt.evaluation.namesakes import several_subjects, told_apart
 from ptrt.evaluation.naming import Entry, describe, describe_real, is_deviation_map
 from ptrt.runtime.catalogue.listing import scan_files
 from ptrt.runtime.catalogue.sessions import read_catalogue
@@ -79,11 +81,16 @@ def pair_folders(real_dir: Path, synthetic_dirs: Sequence[Path], contrast: str |
         method: _synthetic_entries(folder, method, real_dir, contrast, reals)
         for method, folder in zip(pairing.methods, synthetic_dirs, strict=True)
     }
-    # nnU-Net calls a label map just `<subject>.nii.gz`, so only its voxels can tell.
-    for subject in {entry.subject[-1] for entries in offered.values() for entry in entries} & reals.keys():
-        reals[subject] = [_labels_recognised(entry) for entry in reals[subject]]
+    by_name: dict[str, list[Entry]] = defaultdict(list)
+    for entry in chain(*offered.values()):
+        by_name[entry.subject[-1]].append(entry)
+    placed: dict[Entry, Entry] = {}
+    for name, entries in reals.items():
+        entries = [_labels_recognised(entry) for entry in entries] if name in by_name else entries
+        placed |= told_apart(entries, by_name.get(name, []))
+        reals[name] = [placed.get(entry, entry) for entry in entries]
     for method, entries in offered.items():
-        _pair_method(method, entries, reals, pairing)
+        _pair_method(method, [placed.get(entry, entry) for entry in entries], reals, pairing)
     return pairing
 
 
@@ -135,6 +142,7 @@ def _strictly_inside(folder: Path, other: Path) -> bool:
 
 
 def _labels_recognised(entry: Entry) -> Entry:
+    """nnU-Net calls a label map just `<subject>.nii.gz`, so only its voxels can tell."""
     try:
         return replace(entry, kind=LABELS) if not entry.kind and is_label_map(read_scan(entry.path).voxels) else entry
     except InputError:
@@ -152,6 +160,15 @@ def _pair_method(method: str, entries: list[Entry], reals: dict[str, list[Entry]
         if not own:
             pairing.unpaired.append(Remark(method, entry.shown, f"no real scan of subject {subject}"))
             continue
+        if namesakes := several_subjects(own):
+            if entry.subject not in namesakes:
+                contested.update(own)
+                either = " or ".join(sorted(map("/".join, namesakes)))
+                pairing.failed.append(
+                    Remark(method, entry.shown, f"could be of {either}; put it in a folder of that name")
+                )
+                continue
+            own = [real for real in own if real.subject == entry.subject]
         entry = _labels_recognised(entry)
         matches = [real for real in own if real.kind == entry.kind]
         if entry.kind is None:

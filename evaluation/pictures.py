@@ -69,7 +69,7 @@ def _scan_strip(cases: list[Case]) -> Strip:
     panels: list[Panel] = []
     reference, drawn = Reference(cases[0].pair), None
     for case in cases:
-        truth, voxels, _ = reference.meet(case.pair.synthetic.path)
+        truth, voxels, _ = reference.meet(case.pair.synthetic)
         comparison, volume = truth.compare(voxels), truth.real
         has_tumour = comparison.tumour.any()
         z = comparison.tumour_slice if has_tumour else int(comparison.brain.sum(axis=(1, 2)).argmax())

@@ -19,6 +19,7 @@ from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import BEST_SOURCES
 from ptrt.runtime.formats.declarations import Declaration
 from ptrt.runtime.formats.volumes import read_scan
+from ptrt.runtime.imaging.exam import TOLERATED_MM
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
 
@@ -29,12 +30,12 @@ class Reference:
         self._pair = pair
         self._prepared: dict[Entry, tuple[Truth, list[str]]] = {}
 
-    def meet(self, path: Path) -> tuple[Truth, np.ndarray, list[str]]:
+    def meet(self, entry: Entry) -> tuple[Truth, np.ndarray, list[str]]:
         """The truth on this synthetic scan's grid, that scan's voxels, and notes."""
-        real, synthetic = self._real, read_volume(path)
+        real, synthetic = self._real, read_volume(entry.path)
         if same_grid(synthetic, real) and self._as_it_is:
             return self._as_it_is[0], synthetic.voxels, list(self._as_it_is[1])
-        anchor = self._sibling_on(synthetic)
+        anchor = self._sibling_on(synthetic, entry.source)
         if anchor is None:
             anchor, synthetic = self._pair.real, in_ras(synthetic, like=real)
         if anchor not in self._prepared:
@@ -53,9 +54,9 @@ class Reference:
             return self._truth(self._real)
         return None
 
-    def _sibling_on(self, synthetic: Scan) -> Entry | None:
-        """The likeliest source. A real scan guides the alignment, so that no method's own errors can."""
-        order = BEST_SOURCES[self._pair.contrast]
+    def _sibling_on(self, synthetic: Scan, source: str | None) -> Entry | None:
+        """Its source, or the likeliest. A real scan guides the alignment, so that no method's own errors can."""
+        order = (source, *BEST_SOURCES[self._pair.contrast])
         for sibling in sorted(self._pair.siblings, key=lambda sibling: order.index(str(sibling.kind))):
             with suppress(InputError):
                 if same_grid(listing.Entry(sibling.path, Declaration(), slices=sibling.slices).grid(Path()), synthetic):
@@ -67,16 +68,22 @@ class Reference:
         for entry in anchor, pair.real:
             subject.scans[str(entry.kind)], subject.slices[str(entry.kind)] = entry.path, entry.slices
         exam = read_real_exam(subject, _network(), onto=anchor.kind).complete()
-        truth, notes = self._truth(in_ras(exam.stripped(pair.contrast)))
-        share = exam.members[pair.contrast].coverage
+        member = exam.members[pair.contrast]
+        truth, notes = self._truth(in_ras(exam.stripped(pair.contrast)), is_moved=member.moved_mm > TOLERATED_MM)
+        share = member.coverage
         scored = f"the real scan was raw, and is scored on {share:.0%} of the brain in {anchor.shown}"
         return truth, [scored, *exam.moves(), *notes]
 
-    def _truth(self, real: Scan) -> tuple[Truth, list[str]]:
+    def _truth(self, real: Scan, *, is_moved: bool = False) -> tuple[Truth, list[str]]:
         """With its labels, and notes. Unusable labels cost only the scores that need them."""
         pair, labels, notes = self._pair, None, []
         if (count := len(pair.companions)) > 1:
             notes.append(f"no tumour scores: subject {pair.subject} has {count} real label maps; keep one")
+        elif pair.companions and is_moved and same_grid(real, self._real):
+            notes.append(
+                "no tumour scores: the real scan was out of line with another on its grid, and the labels could "
+                "follow either; align the scans and the labels yourself"
+            )
         elif pair.companions:
             try:
                 labels = read_volume(pair.companions[0].path, like=real).voxels

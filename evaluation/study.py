@@ -127,10 +127,11 @@ def _score_group(pairs: list[Pair], numbering: Numbering) -> dict[Pair, Case | R
 
 
 def _score_scans(pair: Pair, reference: Reference) -> Case:
-    truth, synthetic, notes = reference.meet(pair.synthetic.path)
+    truth, synthetic, notes = reference.meet(pair.synthetic)
     comparison = truth.compare(synthetic)
     if comparison.gain < 0 or -comparison.synthetic.min() > 0.05 * comparison.synthetic.max():
         notes.append("has large negative values, and only a gain is fitted; if its background is not 0, shift it")
+    notes += truth.misfits(comparison)
     if is_copy := bool(np.array_equal(comparison.synthetic, comparison.real)):
         notes.append("is a copy of the real scan")
     return Case(pair, comparison.scores() | truth.lesion_scores(synthetic), notes, is_copy)

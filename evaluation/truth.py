@@ -6,22 +6,27 @@ import numpy as np
 
 from ptrt.evaluation.lesions import Lesions
 from ptrt.runtime.core.errors import InputError
+from ptrt.runtime.imaging.alignment import PATCH, alignment
 from ptrt.runtime.imaging.comparison import Comparison, Scores
+from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.imaging.filters import eroded
 from ptrt.runtime.imaging.foreground import fill_holes
 from ptrt.runtime.imaging.geometry import axial_spacing, axial_view, bounding_box
-from ptrt.runtime.imaging.plausibility import has_skull
+from ptrt.runtime.imaging.plausibility import check_magnitude, has_skull
 from ptrt.runtime.imaging.scan import Scan
+from ptrt.runtime.imaging.slices import with_context
 
 MOST_FILLED_SHARE = 0.9  # of the array; even a tightly cropped brain fills little more than half
 RIM_SHARE = 0.05  # of the real scan's voxels: about a millimetre all round
 RIM_SURFACE_SHARE = 0.8
+TISSUE_LEVEL = 0.5  # of the brain's mean; a method's blur or faint background stays below it
 
 
 class Truth:
     def __init__(self, real: Scan, labels: np.ndarray | None = None) -> None:
         """All arrays, here and later, are RAS-ordered and on the real scan's grid."""
         check_brain_alone(real)
+        check_magnitude(real.name, real.voxels)
         self.real, self._labels = real, labels
         self._known: dict = {}
 
@@ -41,6 +46,26 @@ class Truth:
                     "apply one brain mask to both"
                 )
         return comparison
+
+    def misfits(self, comparison: Comparison) -> list[str]:
+        """Notes on what lowers the scores and may be no fault of the method's."""
+        notes, made = [], comparison.synthetic > TISSUE_LEVEL * comparison.real.mean(where=comparison.brain)
+        if (share := np.count_nonzero(made > comparison.brain) / (np.count_nonzero(made) or 1)) > 1 - FULL_COVERAGE:
+            notes.append(
+                f"the real scan is empty in {share:.0%} of it, which the `mid` and `volume` scores count as error"
+            )
+        if not self._lines_up(comparison):
+            notes.append(
+                "does not line up with the real scan, and is scored as it lies; if its source is out of line too, "
+                "synthesise from the output of `ptrt prepare`, and score against that"
+            )
+        return notes
+
+    def _lines_up(self, comparison: Comparison) -> bool:
+        margins = [(0, 0), *((0, -side % PATCH) for side in comparison.brain.shape[1:])]
+        mask, spacing = np.pad(comparison.brain, margins), axial_spacing(self.real.affine)
+        made, real = (with_context(np.pad(v, margins), mask, 1, 1) for v in (comparison.synthetic, comparison.real))
+        return alignment(real, made, spacing[0]).centred
 
     def lesion_scores(self, synthetic: np.ndarray) -> Scores:
         return self._lesions.scores(synthetic)

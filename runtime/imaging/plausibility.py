@@ -22,6 +22,7 @@ SURE_POSE = 0.98
 WHOLE_BRAIN_ML = 1100
 DIRECTIONS = (("up", "down"), ("forward", "backward"), ("right", "left"))
 CLEAN_TOLERANCE, HEAD_TOLERANCE = 0.45, 0.75  # of a cell; in a head, the survey itself is a little off
+MOST_NEGATIVE_SHARE = 0.25
 MOST_MISFIT = 0.005  # of the brain, both left out by a mask and added to it
 
 
@@ -51,6 +52,15 @@ def check_intensities(name: str, volume: np.ndarray, mask: np.ndarray) -> None:
     flat = along_x.size and along_y.size and min(along_x.mean(), along_y.mean()) > 0.8
     if flat or 0 < levels < min(8, along_x.size // 8):
         raise InputError(f"{name}: looks like a mask or label map, not an MR image; give the scan itself")
+
+
+def check_magnitude(name: str, stripped: np.ndarray) -> None:
+    """A real scan that is scored against needs its true zero, since only a gain is fitted."""
+    sample = sparse_sample(stripped)
+    if np.count_nonzero(sample < 0) > MOST_NEGATIVE_SHARE * np.count_nonzero(sample):
+        raise InputError(
+            f"{name}: is z-scored or largely negative, which no score allows for; give its original values"
+        )
 
 
 def exceeds_a_brain(mask: np.ndarray, spacing: np.ndarray) -> bool:

@@ -127,7 +127,7 @@ def test_folders_may_coincide_or_nest(tmp_path):
 
 
 def test_gaps_links_and_duplicates_are_named(tmp_path):
-    put(tmp_path / "real", "A_t2", "B_t2", "C_t2", "D_t2", "old/D_t2", "E_t2", "A_t1", "B_flair")
+    put(tmp_path / "real", "A_t2", "B_t2", "C_t2", "new/D_t2", "old/D_t2", "E_t2", "A_t1", "B_flair")
     put(tmp_path / "gan", "A_t2", "C_t2_from_t1", "C_t2_from_flair", "D_t2", "A_flair")
     (tmp_path / "gan/A_t1.nii.gz").symlink_to(tmp_path / "real/A_t1.nii.gz")
     pairs, unpaired, failed = paired(tmp_path)
@@ -145,3 +145,34 @@ def test_method_names_are_distinct():
     assert method_names([Path("a/out"), Path("b/out"), Path("c/gan")]) == ["a/out", "b/out", "gan"]
     with pytest.raises(InputError, match="given twice"):
         method_names([Path("a"), Path("b/../a")])
+
+
+@pytest.mark.parametrize("homes", [("siteA", "siteB"), ("P/baseline", "P/followup"), (".", "later")])
+@pytest.mark.parametrize("first_has", [("t1",), ("flair",), ("t1", "t2")])
+def test_namesakes_in_two_folders_are_kept_apart(tmp_path, homes, first_has):
+    first, second = (Path(home, "001").as_posix() for home in homes)
+    put(tmp_path / "real", *(f"{first}_{kind}" for kind in first_has), f"{second}_t1", f"{second}_t2", f"{second}_seg")
+    put(tmp_path / "gan", f"{first}_t2", f"{second}_t2")
+    pairs, unpaired, failed = paired(tmp_path)
+    expected = [first, second] if "t2" in first_has else [second]
+    assert (pairs, len(unpaired), failed) == ({f"gan/{n}_t2": f"real/{n}_t2" for n in expected}, 2 - len(expected), [])
+    found = pair_folders(tmp_path / "real", [tmp_path / "gan"]).pairs
+    assert {pair.subject.removeprefix("./"): len(pair.companions) for pair in found} == {
+        name: name == second for name in expected
+    }
+
+
+def test_a_file_that_could_be_of_either_namesake_fails(tmp_path):
+    put(tmp_path / "real", "siteA/001_t1", "siteB/001_t1", "siteB/001_t2")
+    put(tmp_path / "gan", "001_t2")
+    put(tmp_path / "deep", "run1/siteB/001_t2")
+    pairs, _, failed = paired(tmp_path, "gan", "deep")
+    assert pairs == {"deep/run1/siteB/001_t2": "real/siteB/001_t2"}
+    assert failed == ["gan/001_t2.nii.gz: could be of siteA/001 or siteB/001; put it in a folder of that name"]
+
+
+def test_one_subject_s_scans_may_lie_in_several_folders(tmp_path):
+    put(tmp_path / "real", "inputs/A_t1", "targets/A_t2", "labels/A_seg")
+    put(tmp_path / "gan", "A_t2")
+    [pair] = pair_folders(tmp_path / "real", [tmp_path / "gan"]).pairs
+    assert (pair.subject, len(pair.siblings), len(pair.companions)) == ("A", 1, 1)

@@ -38,3 +38,51 @@ def test_what_lies_outside_the_source_s_brain_is_not_scored(tmp_path):
     [case] = study(tmp_path, real_t1=coarse("t1"), real_t2=head, gan_t2=t2).cases
     assert case.scores["brain_psnr"] > 40
     assert case.notes[0].startswith("the real scan was raw")
+
+
+def changed(image, change):
+    return nib.Nifti1Image(change(image.get_fdata(dtype="f4").copy()), image.affine)
+
+
+def shifted(image):
+    """By 6 mm, on its own grid."""
+    return changed(image, lambda voxels: np.roll(voxels, 3, 1))
+
+
+def with_background(image):
+    return changed(image, lambda v: np.where(v > 0, v, np.random.default_rng(0).integers(1, 40, v.shape)).astype("f4"))
+
+
+@pytest.mark.parametrize(("name", "header"), [("flair", "ptrt synthetic FLAIR from T1; x"), ("flair_from_t1", "")])
+def test_the_scan_that_a_result_was_made_from_guides_the_alignment(tmp_path, name, header):
+    made = changed(coarse("flair"), lambda voxels: voxels + (voxels > 0))
+    made.header["descrip"] = header
+    real = {"real_t1": coarse("t1"), "real_t2": shifted(coarse("t2")), "real_flair": with_background(coarse("flair"))}
+    [case] = study(tmp_path, **real, **{f"gan_{name}": made}).cases
+    assert case.scores["brain_psnr"] > 40
+    assert case.notes == ["the real scan was raw, and is scored on 100% of the brain in real/a_t1.nii.gz"]
+
+
+def test_labels_that_could_follow_either_of_two_scans_are_not_used(tmp_path):
+    real = {"real_t1": coarse("t1"), "real_t2": with_background(shifted(coarse("t2")))}
+    [case] = study(tmp_path, **real, real_seg=shifted(coarse("seg")), gan_t2=coarse("t2")).cases
+    assert case.scores["brain_psnr"] > 25 and np.isnan(case.scores["tumour_ssim"])
+    assert "the labels could follow either" in case.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("real", "words"),
+    [
+        (shifted(coarse("t2")), "does not line up with the real scan"),
+        (changed(coarse("t2"), lambda voxels: voxels * (np.arange(28) >= 14)), "the real scan is empty in 5"),
+    ],
+)
+def test_a_stripped_real_scan_that_fits_badly_is_named(tmp_path, real, words):
+    [case] = study(tmp_path, real_t2=real, gan_t2=coarse("t2")).cases
+    assert any(words in note for note in case.notes)
+
+
+def test_a_z_scored_real_scan_is_refused(tmp_path):
+    centred = changed(coarse("t2"), lambda voxels: (voxels - voxels[voxels > 0].mean()) * (voxels > 0))
+    with pytest.raises(InputError, match=r"real/a_t2\.nii\.gz: is z-scored"):
+        study(tmp_path, real_t1=coarse("t1"), real_t2=centred, gan_t2=coarse("t2"))

@@ -69,3 +69,11 @@ def test_a_scan_that_cannot_be_scored_gives_way_to_the_next_and_fewer_sources_wi
     assert [(check.task.key, [one.source[0] for one in check.records]) for check in outcome.measured] == [
         ("t1-t2", ["C", "D"])
     ]
+
+
+def test_a_z_scored_real_scan_is_not_scored(study, tmp_path):
+    real = nib.load(study / "B/B_t2.nii.gz")
+    voxels = real.get_fdata()
+    nib.save(nib.Nifti1Image((voxels - voxels[voxels > 0].mean()) * (voxels > 0), real.affine), real.get_filename())
+    (check,) = Cohort(study, tmp_path / "out", fill="t2").run().measured
+    assert [record.others for record in check.records] == [["C/C_t2.nii.gz"], ["D/D_t2.nii.gz"]]
