@@ -53,7 +53,7 @@ def paper_slices(inputs: Inputs, model: Path | None, target: str | None, threads
         job, network = inputs.prepare(synthesizer), synthesizer.bundle.network
         task = job.task(target, network)
         synthesizer.bundle.measured(Graph(task, FP32))  # refuses a task that the bundle lacks
-    slices, scan, slice_mm = job.passes(task)[0].slices, inputs.given.scan, job.grid.slice_mm
+    (task, slices), scan, slice_mm = job.passes(task, network)[0], inputs.given.scan, job.grid.slice_mm
     depth = round(len(axial_view(scan.voxels, scan.affine)) * axial_spacing(scan.affine)[0] / slice_mm)
     spare = np.subtract((depth, WHOLE_SLICE_SIDE, WHOLE_SLICE_SIDE), slices.mask.shape).clip(min=0)
     steps = (1, network.stride, network.stride)  # a shift by less than the stride would change the crops

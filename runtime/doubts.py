@@ -5,19 +5,30 @@ from typing import Any
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
 from ptrt.runtime.imaging.exam import FULL_COVERAGE
-from ptrt.runtime.job import Job
+from ptrt.runtime.job import Job, Placed
 from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
 USUAL_BRAIN_ML = (800, 2100)
+USUAL_BLANK_ML = 2
 # By target, as a share of its median. About one result in 50 of the validation scans is above these.
 USUAL_ERROR = {"t1": 0.4, "t1c": 1.45, "t2": 1.35, "flair": 0.85}
+
+
+def doubts_of_scan(placed: Placed) -> list[str]:
+    doubts = [doubt for doubt in (*placed.given.scan.notes, placed.identity.doubt) if doubt]
+    if placed.blank_ml > USUAL_BLANK_ML:
+        doubts.append(
+            f"about {placed.blank_ml:.0f} mL inside the brain is blank, and counts as brain; "
+            "unless that is fluid, what is made from it is wrong there"
+        )
+    return doubts
 
 
 def doubts_of(job: Job, task: Task, least_certain: dict[str, Any] | None) -> list[str]:
     doubts = []
     for placed in job.scans:
         which = f"the {display(placed.identity.contrast)}: " * (len(job.scans) > 1)
-        doubts += [which + doubt for doubt in (*placed.given.scan.notes, placed.identity.doubt) if doubt]
+        doubts += [which + doubt for doubt in doubts_of_scan(placed)]
     least, most = USUAL_BRAIN_ML
     if not least <= job.brain_ml <= most:
         doubts.append(f"the brain measures {job.brain_ml:.0f} mL, and {least} to {most} is usual")

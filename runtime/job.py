@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain, combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task, contrast_named, display
 from ptrt.runtime.formats.sources import Source
-from ptrt.runtime.imaging.exam import Exam, Member
+from ptrt.runtime.imaging.exam import FULL_COVERAGE, Exam, Member
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.overlap import share_a_mask
 from ptrt.runtime.imaging.scan import Scan
@@ -34,6 +35,8 @@ class Placed(NamedTuple):
     """A note, if it was registered."""
     off_grid: float
     """The share of its own brain for which the result's grid has no room."""
+    blank_ml: float
+    """How much of the brain is solid background in it."""
 
 
 class Pass(NamedTuple):
@@ -69,21 +72,40 @@ class Job:
     def placed_others(self) -> list[np.ndarray]:
         return [self.grid.restore(placed.slices.centres(), 0) for placed in self.scans[1:]]
 
-    def passes(self, task: Task) -> list[Pass]:
-        """The bridge starts from the task's first source, so where that one ends, the others make the rest."""
+    def passes(self, task: Task, network: Network) -> list[Pass]:
+        """Each part of the brain is made by the task of the sources that show it. A thin rim gets no pass."""
         by_contrast = {placed.identity.contrast: placed.slices for placed in self.scans}
         whole, passes = reduce(_completed, (placed.slices for placed in self.scans)), []
-        left = whole.mask
-        for start in range(len(task.sources)):
-            first, *further = (by_contrast[source] for source in task.sources[start:])
+        left, size = whole.mask, int(np.count_nonzero(whole.mask))
+        for start, leader in enumerate(task.sources):  # the bridge starts from it, so it has to be there
+            first = by_contrast[leader]
             rest = None if first is whole else left & ~first.mask
-            is_last = rest is None or np.count_nonzero(rest) <= NEGLIGIBLE_SHARE * np.count_nonzero(whole.mask)
-            slices = joined(first, further, left, whole) if is_last else joined(first, further, left & first.mask)
-            passes.append(Pass(Task(task.sources[start:], task.target), slices))
+            is_last = rest is None or np.count_nonzero(rest) <= NEGLIGIBLE_SHARE * size
+            region, own = left if is_last else left & first.mask, Task(task.sources[start:], task.target)
+            for part, mask in self._divided(own, region, size, network):
+                further = [by_contrast[source] for source in part.sources[1:]]
+                passes.append(Pass(part, joined(first, further, mask, whole if is_last else None)))
             if rest is None or is_last:
                 break
             left = rest
         return passes
+
+    def _divided(self, task: Task, region: np.ndarray, size: int, network: Network) -> list[tuple[Task, np.ndarray]]:
+        """The task, and those without the further sources that end within the region, each with its part of it."""
+        leader, *further = task.sources
+        partial = {
+            placed.identity.contrast: placed.slices.mask
+            for placed in self.scans
+            if placed.identity.contrast in further and placed.coverage < FULL_COVERAGE
+        }
+        parts = []
+        for absent in chain(*(combinations(partial, count) for count in range(len(partial), 0, -1))):
+            lesser = Task((leader, *(source for source in further if source not in absent)), task.target)
+            part = region & ~reduce(np.logical_or, (partial[source] for source in absent))
+            if lesser in network.tasks and np.count_nonzero(part) > (1 - FULL_COVERAGE) * size:
+                parts.append((lesser, part))
+                region = region & ~part
+        return [(task, region), *parts] if not parts or region.any() else parts
 
 
 def _completed(slices: Slices, other: Slices) -> Slices:
@@ -124,10 +146,10 @@ def prepare_job(
     del exam
     if any(member.transform is not None for member in members):
         _release_memory()
-    scans = (
-        Placed(source, own, one.slices, one.coverage, one.moved(own.contrast, leader.contrast), one.off_grid)
-        for source, own, one in zip(sources, identities, members, strict=True)
-    )
+    scans = []
+    for source, own, one in zip(sources, identities, members, strict=True):
+        moves = one.moved(own.contrast, leader.contrast)
+        scans.append(Placed(source, own, one.slices, one.coverage, moves, one.off_grid, one.brain.blank_ml))
     return Job(tuple(scans), grid, brain.stripped, round(brain.millilitres, 1), timings)
 
 

@@ -16,7 +16,7 @@ from ptrt.runtime.backends.sampling import image_and_deviation
 from ptrt.runtime.backends.selection import Choice, Selector
 from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.profiles import open_bundle
-from ptrt.runtime.core.choices import check_sampling, has_spread
+from ptrt.runtime.core.choices import checked_sampling, has_spread
 from ptrt.runtime.core.errors import BundleError, InputError, PtrtError, needing_memory
 from ptrt.runtime.core.network import DEVIATION
 from ptrt.runtime.core.tasks import CONTRASTS, ENHANCED, Task, contrast_named
@@ -160,7 +160,7 @@ class Synthesizer:
         self, job: Job, *, target: str | None = None, sd: bool = False, samples: int | None = None, seed: int = 0
     ) -> Synthesis:
         """The second half of `run`: the network, and the way back to the scan's grid."""
-        check_sampling(samples, seed, sd)
+        samples, seed = checked_sampling(samples, seed, sd)
         if self._closed.is_set():
             raise PtrtError("this Synthesizer is closed")
         if sd and DEVIATION not in self.bundle.network.outputs:
@@ -172,7 +172,7 @@ class Synthesizer:
     def _make(self, job: Job, task: Task, sd: bool, samples: int | None, seed: int) -> Synthesis:
         timings, noisy = Timings(job.timings), samples is not None
         with timings.of("prepare"):
-            passes = job.passes(task)
+            passes = job.passes(task, self.bundle.network)
         own_deviation, with_deviation = DEVIATION in self.bundle.network.outputs, sd or has_spread(samples)
         own_seed = seed_of(seed, task, job.scans[0].slices) if noisy and self.bundle.network.draw_steps else seed
         maps: list[np.ndarray] = []
@@ -184,7 +184,7 @@ class Synthesizer:
                     np.copyto(whole, piece, where=slices.mask)
             maps, choices = maps or made, [*choices, choice]
         backend, passed_over, *_ = choices[0]
-        (first, *further), graph = job.scans, backend.graph(task, noisy)
+        (first, *further), graph = job.scans, backend.graph(passes[0].task, noisy)
         with timings.of("restore"):
             like, what = first.given.scan.image, made_from(task.target, job.sources)
             # The header holds 80 bytes.
@@ -224,7 +224,7 @@ class Synthesizer:
             samples=samples,
             seed=seed,
             agreement_db=self.bundle.measured(graph)["agreement_db"],
-            probe_db=round(backend.prove(task, noisy), 1),
+            probe_db=round(backend.prove(passes[0].task, noisy), 1),
             skull_stripped=job.skull_stripped,
             brain_ml=job.brain_ml,
             least_certain=least_certain,

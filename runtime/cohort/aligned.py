@@ -8,6 +8,7 @@ from ptrt.runtime.catalogue.exams import read_real_exam
 from ptrt.runtime.catalogue.subjects import subject_of
 from ptrt.runtime.cohort.planning import Case
 from ptrt.runtime.core.tasks import display
+from ptrt.runtime.doubts import doubts_of_scan
 from ptrt.runtime.formats.sources import Source
 from ptrt.runtime.imaging.exam import FULL_COVERAGE
 from ptrt.runtime.imaging.scan import Scan
@@ -29,7 +30,7 @@ def aligned_job(synthesizer: Synthesizer, root: Path, case: Case, timings: Timin
 def real_channel(job: Job, contrast: str) -> tuple[Scan, list[str], dict[str, Any]]:
     """The scan, its doubts, and as much of a synthesis's report as applies to it."""
     placed = job.scans[job.sources.index(contrast)]
-    doubts = [doubt for doubt in (*placed.given.scan.notes, placed.identity.doubt) if doubt]
+    doubts = doubts_of_scan(placed)
     if placed.coverage < FULL_COVERAGE:
         doubts.append(f"the {display(contrast)} covers {placed.coverage:.0%} of the brain, and is 0 in the rest")
     report = {

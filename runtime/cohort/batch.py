@@ -17,7 +17,7 @@ from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, Record
 from ptrt.runtime.cohort.request import ModelChoice, Request, code_hash
 from ptrt.runtime.cohort.store import RECORDS, Store, bytes_writer
 from ptrt.runtime.cohort.studies import refuse_another_study, study_of
-from ptrt.runtime.core.choices import check_sampling
+from ptrt.runtime.core.choices import checked_sampling
 from ptrt.runtime.core.errors import InputError, OutputError
 from ptrt.runtime.core.tasks import CONTRASTS, contrast_named
 
@@ -74,7 +74,7 @@ class Cohort:
         source, target, wanted = contrast_named(source), contrast_named(target), _contrasts(fill)
         _check_choices(source, target, wanted, shard)
         _check_layout(layout, bool(source or target), dicom)
-        check_sampling(samples, seed, sd)
+        samples, seed = checked_sampling(samples, seed, sd)
         root, results = Path(folder).resolve(), Path(out).resolve()
         if not root.is_dir():
             raise InputError(f"{folder}: no such folder; for one scan, use `ptrt synth`")

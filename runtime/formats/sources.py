@@ -11,6 +11,7 @@ from nibabel.spatialimages import SpatialImage
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.declarations import declared
 from ptrt.runtime.formats.dicom.detection import is_dicom
+from ptrt.runtime.formats.sidecars import Sidecars
 from ptrt.runtime.formats.volumes import BYTES, ScanLike, as_path, is_synthetic, member_files, read_scan
 from ptrt.runtime.imaging.scan import Scan
 
@@ -46,13 +47,14 @@ def read_source(
 
         series = read_series(path, slices)
     scan = read_scan(series.image if series else given, str(path or name))
-    said = declared(path, series.tags if series else None)
+    said = declared(path, series.tags if series else None, sidecars := Sidecars())
     if said.other:
         remedy = "rename it if that is wrong, else give" if said.other.endswith(("name", "folder")) else "give"
         raise InputError(f"{scan.name}: is {said.other}; {remedy} a T1, T1c, T2 or FLAIR magnitude image")
     mask_scan = None if mask is None else read_scan(mask, "the mask")
     files = (
         *(series.files if series else member_files(scan.image)),
+        *(sidecars.files(path) if path and not series else ()),
         *(member_files(mask_scan.image) if mask_scan else ()),
     )
     return Source(

@@ -8,7 +8,7 @@ import numpy as np
 
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.threads import alongside
-from ptrt.runtime.imaging import plausibility
+from ptrt.runtime.imaging import damage, plausibility
 from ptrt.runtime.imaging.foreground import fill_holes, find_foreground, sample_step, sparse_sample
 from ptrt.runtime.imaging.geometry import Box, axial_spacing, axial_view, bounding_box
 from ptrt.runtime.imaging.intensity import Levels, brain_levels
@@ -37,6 +37,10 @@ class Brain:
     def millilitres(self) -> float:
         return int(np.count_nonzero(self.mask)) * float(self.spacing.prod()) / 1000
 
+    @property
+    def blank_ml(self) -> float:
+        return damage.blank_ml(self.voxels, self.mask, self.spacing)
+
     def places(self) -> np.ndarray:
         """Some thousands of the brain's voxels, evenly spread, as [z, y, x] in the box."""
         step = sample_step(self.mask, 40_000)
@@ -63,6 +67,7 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     # Compared in the file's own order, which is faster than through a flipped view.
     box, mask = _cropped(axial_view(find_foreground(scan.voxels), scan.affine), scan.name)
     plausibility.check_size(scan.name, mask, spacing, plausibility.MAX_FIELD_MM)
+    damage.check_no_gap(scan.name, mask)
     surveyed = whole[box], mask, spacing
     surveying = alongside(partial(survey, *surveyed), threads)
 
@@ -85,6 +90,7 @@ def find_brain(scan: Scan, given_mask: Scan | None = None, threads: int = 1) -> 
     if shows_a_brain(seen):
         plausibility.check_upright(scan.name, seen, *surveyed)
 
+    damage.check_defined(scan.name, whole[box], mask, spacing)
     levels = _unless_blank(scan, levels or brain_levels(whole[box], mask))
     return Brain(whole[box], mask, box, spacing, levels, outlined is not None)
 
@@ -101,6 +107,7 @@ def brain_within(scan: Scan, first: Brain) -> Brain:
     else:
         check_coverage(scan.name, np.count_nonzero(mask) / np.count_nonzero(first.mask))
     plausibility.check_intensities(scan.name, volume, mask)
+    damage.check_defined(scan.name, volume, mask, first.spacing)
     return replace(first, voxels=volume, mask=mask, levels=_unless_blank(scan, brain_levels(volume, mask)))
 
 

@@ -44,7 +44,7 @@ def test_each_row_is_timed_and_gives_the_right_image(ptrt, tmp_path):
 
 def test_the_timed_slices_are_the_runtimes_with_blank_margins(synthesizer, exam):
     task, slices = paper_slices(exam, None, None, 1)
-    own = exam.prepare(synthesizer).passes(task)[0].slices
+    own = exam.prepare(synthesizer).passes(task, synthesizer.bundle.network)[0].slices
     assert (task.key, slices.mask.shape) == ("t1+flair-t2", (12, 192, 192))
     for source in range(len(task.sources)):
         timed, real = (part.stacks[:, source, part.context // 2][part.mask] for part in (slices, own))

@@ -38,7 +38,12 @@ def test_threads_share_one_synthesizer_silently(synthesizer, capfd):
 
 
 def test_misuse_raises_typed_errors(synthesizer):
-    for options in ({"source": "ct"}, {"source": "t1", "samples": 0}, {"source": "t1", "seed": -1}):
+    for options in (
+        {"source": "ct"},
+        {"source": "t1", "samples": 0},
+        {"source": "t1", "seed": -1},
+        {"source": "t1", "seed": 1.5},
+    ):
         with pytest.raises(InputError):
             synthesizer.run(SCANS[0], **options)
     with pytest.raises(InputError, match="no back end"):
@@ -51,7 +56,8 @@ def test_misuse_raises_typed_errors(synthesizer):
 
 def test_samples_give_the_mean_and_deviation_of_the_draws(synthesizer):
     job = synthesizer.prepare(read_source(SCANS[0]), source="t1")
-    result = synthesizer.finish(job, samples=3, seed=4)
+    result = synthesizer.finish(job, samples=np.int64(3), seed=np.uint8(4))
+    assert json.loads(json.dumps(result.report()))["samples"] == 3
     backend = synthesizer._selector.choose(TASK, True).backend
     slices = job.scans[0].slices
     each = [Draw(seed_of(4, TASK, slices), index, 3, job.grid.slice_mm) for index in range(3)]

@@ -81,6 +81,8 @@ BAD_FILES = {
     "rgb.nii": (nifti(np.zeros((9, 9, 9), [(name, "u1") for name in "RGB"])), "RGB"),
     "blank.nii": (nifti(VOXELS * 0), "blank"),
     "constant.nii": (nifti(VOXELS * 0 + 7), "constant"),
+    "lost-axial.nii": (nifti(VOXELS * (np.arange(20) != 9).astype("i2")), "1 of its axial slices"),
+    "lost-sagittal.nii": (nifti(VOXELS * (np.arange(132) // 3 != 15)[:, None, None].astype("i2")), "3 of its sagittal"),
     "nan.nii": (nifti(VOXELS * np.float32("nan")), "blank"),
     "mask.nii": (nifti((VOXELS > 0).astype(np.uint8)), "label map"),
     "atlas.nii": (nifti(((np.indices(VOXELS.shape) // 20).T @ [1, 7, 60] + 1).T.astype("i2") * (VOXELS > 0)), "label"),

@@ -7,7 +7,7 @@ from itertools import permutations
 import nibabel as nib
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from phantoms import AXIS_ORDERS, coarse, phantom, tissue_map
 from PIL import Image
@@ -30,6 +30,10 @@ BLOTCHES = 1000 + 3000 * ndimage.gaussian_filter(np.random.default_rng(7).normal
 
 def changed(contrast, change):
     return nib.Nifti1Image(change(SCANS[contrast].get_fdata(dtype="f4").copy()), SCANS[contrast].affine)
+
+
+def slab(contrast, start, stop):
+    return changed(contrast, lambda voxels: voxels * np.isin(np.arange(14), range(start, stop)))
 
 
 @pytest.fixture(scope="module")
@@ -98,11 +102,11 @@ def test_where_the_leading_source_ends_the_others_make_the_rest(t2_from, expecte
 
 
 def test_a_slab_given_first_gives_the_whole_brain_or_says_that_its_grid_cannot(synthesizer, t2_from):
-    slab, options = changed("t1", lambda voxels: voxels * (np.arange(14) < 8)), {"others": {"flair": SCANS["flair"]}}
-    made = synthesizer.run(slab, source="t1", **options).image.get_fdata()
+    lower, options = slab("t1", 0, 8), {"others": {"flair": SCANS["flair"]}}
+    made = synthesizer.run(lower, source="t1", **options).image.get_fdata()
     assert np.array_equal(made > 0, BRAIN)
     assert np.array_equal(made[..., 8:], t2_from("flair").image.get_fdata()[..., 8:])
-    notes = synthesizer.run(slab.slicer[:, :, :8], source="t1", **options).notes
+    notes = synthesizer.run(lower.slicer[:, :, :8], source="t1", **options).notes
     assert any("the result's grid holds only 6" in note for note in notes)
 
 
@@ -114,9 +118,37 @@ def test_in_a_set_with_one_mask_a_first_scan_that_alone_is_out_of_line_is_the_on
     assert [len(placed.moves) for placed in job.scans] == [1, 0, 0]
 
 
-def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from):
-    made = t2_from("t1", flair=changed("flair", lambda voxels: voxels * (np.arange(BRAIN.shape[2]) < 8))).image
-    assert compare(t2_from("t1").image.get_fdata(), made.get_fdata(), BRAIN & (np.arange(14) > 8)).decibels > 25
+def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from, expected):
+    made = t2_from("t1", flair=slab("flair", 0, 8)).image.get_fdata()
+    assert np.array_equal(made[..., 8:], t2_from("t1").image.get_fdata()[..., 8:])
+    assert compare(expected, made, BRAIN & (np.arange(14) < 7)).decibels > 28
+
+
+@settings(max_examples=8)
+@given(flair_ends=st.integers(6, 14), t1c_starts=st.integers(0, 8))
+def test_each_part_is_made_once_and_by_no_source_that_lacks_much_of_it(synthesizer, flair_ends, t1c_starts):
+    scans = {"flair": slab("flair", 0, flair_ends), "t1c": slab("t1c", t1c_starts, 14)}
+    others = [(contrast, read_source(scan)) for contrast, scan in scans.items()]
+    job = synthesizer.prepare(read_source(SCANS["t1"]), source="t1", others=others)
+    passes = job.passes(Task.of(job.sources, "t2"), synthesizer.bundle.network)
+    whole, *shown = (placed.slices.mask for placed in job.scans)
+    assert np.array_equal(sum(slices.mask.astype(int) for _, slices in passes), whole)
+    for contrast, mask in zip(scans, shown, strict=True):
+        used = sum(slices.mask for task, slices in passes if contrast in task.sources) > 0
+        assert not (mask > used).any() and (used > mask).sum() <= 0.1 * whole.sum()
+
+
+@pytest.mark.parametrize("damaged", ["t1", "flair"])
+def test_a_region_of_nan_is_refused_and_one_of_zeros_is_a_doubt(synthesizer, damaged):
+    def run(value):
+        block = np.pad(np.ones((20, 20, 3), bool), [(30, 82), (60, 76), (5, 6)])
+        scans = SCANS | {damaged: changed(damaged, lambda voxels: np.where(block, np.float32(value), voxels))}
+        return synthesizer.run(scans["t1"], source="t1", others={"flair": scans["flair"]})
+
+    with pytest.raises(InputError, match=r"about (8|9|10) mL inside the brain is NaN"):
+        run(np.nan)
+    [doubt] = [doubt for doubt in run(0).doubts if "inside the brain is blank" in doubt]
+    assert doubt.startswith(f"the {damaged.upper()}: about ")
 
 
 @pytest.mark.parametrize(
@@ -184,10 +216,11 @@ def test_a_preview_shows_a_source_of_another_grid_as_it_was_placed(t2_from):
     assert np.abs(pictures[0] - pictures[1]).mean() < 2
 
 
-def test_no_output_replaces_a_further_source(t2_from, tmp_path):
+def test_no_output_replaces_a_further_source_or_its_sidecar(t2_from, tmp_path):
     nib.save(SCANS["flair"], flair := tmp_path / "flair.nii")
+    (sidecar := tmp_path / "flair.json").write_text("{}")
     result, before = t2_from("t1", flair=flair), flair.read_bytes()
-    for places in ({"path": flair}, {"path": tmp_path / "t2.nii", "report": flair}):
+    for places in ({"path": flair}, *({"path": tmp_path / "t2.nii", "report": taken} for taken in (flair, sidecar))):
         with pytest.raises(OutputError, match="also an input"):
             result.save(**places, overwrite=True)
-    assert (flair.read_bytes(), len(list(tmp_path.iterdir()))) == (before, 1)
+    assert (flair.read_bytes(), len(list(tmp_path.iterdir()))) == (before, 2)
