@@ -39,7 +39,7 @@ class Entry:
     slices: tuple[Path, ...] = field(default=(), repr=False, compare=False)
     """A DICOM series' files."""
     folders: tuple[str, ...] = ()
-    """Those it lies in, if its name gives the subject."""
+    """If its name gives the subject, those that it lies in, other than the subject's own."""
     source: str | None = None
     """The contrast that it was made from, or the first of several, if its header or name says."""
 
@@ -76,7 +76,7 @@ def describe(path: Path, root: Path, label: str, contrast: str | None, also_drop
     source = next(
         (_first_contrast(task[0]) for part in reversed(relative.parts) if (task := _SOURCE.search(part))), None
     )
-    above = tuple(folders) if subject else ()
+    above = tuple(folder for folder in folders if folder != subject) if subject else ()
     return _with_header(Entry(path, f"{label}/{relative.as_posix()}", parts, kind, marked, (), above, source))
 
 

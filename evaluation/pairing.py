@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from ptrt.evaluation.labels import is_label_map
-from ptrt.evaluation.namesakes import several_subjects, told_apart
+from ptrt.evaluation.namesakes import Homes, several_subjects
 from ptrt.evaluation.naming import Entry, describe, describe_real, is_deviation_map
 from ptrt.runtime.catalogue.listing import scan_files
 from ptrt.runtime.catalogue.sessions import read_catalogue
@@ -84,10 +84,15 @@ def pair_folders(real_dir: Path, synthetic_dirs: Sequence[Path], contrast: str |
     by_name: dict[str, list[Entry]] = defaultdict(list)
     for entry in chain(*offered.values()):
         by_name[entry.subject[-1]].append(entry)
-    placed: dict[Entry, Entry] = {}
+    homes, placed = Homes(chain(*reals.values())), dict[Entry, Entry]()
     for name, entries in reals.items():
         entries = [_labels_recognised(entry) for entry in entries] if name in by_name else entries
-        placed |= told_apart(entries, by_name.get(name, []))
+        placed |= (apart := homes.told_apart(entries, by_name.get(name, [])))
+        pairing.unpaired += [
+            Remark("", entry.shown, f"could be of several subjects {name}; put it beside its own subject's scans")
+            for entry in entries
+            if apart and entry.kind == LABELS and entry not in apart
+        ]
         reals[name] = [placed.get(entry, entry) for entry in entries]
     for method, entries in offered.items():
         _pair_method(method, [placed.get(entry, entry) for entry in entries], reals, pairing)
@@ -165,7 +170,7 @@ def _pair_method(method: str, entries: list[Entry], reals: dict[str, list[Entry]
                 contested.update(own)
                 either = " or ".join(sorted(map("/".join, namesakes)))
                 pairing.failed.append(
-                    Remark(method, entry.shown, f"could be of {either}; put it in a folder of that name")
+                    Remark(method, entry.shown, f"could be of {either}; put it in subfolders like that subject's")
                 )
                 continue
             own = [real for real in own if real.subject == entry.subject]

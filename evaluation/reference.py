@@ -20,6 +20,7 @@ from ptrt.runtime.core.tasks import BEST_SOURCES
 from ptrt.runtime.formats.declarations import Declaration
 from ptrt.runtime.formats.volumes import read_scan
 from ptrt.runtime.imaging.exam import TOLERATED_MM
+from ptrt.runtime.imaging.plausibility import check_magnitude
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
 
@@ -45,7 +46,8 @@ class Reference:
 
     @cached_property
     def _real(self) -> Scan:
-        return in_ras(read_scan(self._pair.real.path, slices=self._pair.real.slices))
+        check_magnitude(real := read_scan(self._pair.real.path, slices=self._pair.real.slices))
+        return in_ras(real)
 
     @cached_property
     def _as_it_is(self) -> tuple[Truth, list[str]] | None:

@@ -131,6 +131,8 @@ def _score_scans(pair: Pair, reference: Reference) -> Case:
     comparison = truth.compare(synthetic)
     if comparison.gain < 0 or -comparison.synthetic.min() > 0.05 * comparison.synthetic.max():
         notes.append("has large negative values, and only a gain is fitted; if its background is not 0, shift it")
+    if any(sibling.folders == pair.synthetic.folders != pair.real.folders for sibling in pair.siblings):
+        notes.append(f"is scored against {pair.real.shown}, in another folder; check that it is of the same visit")
     notes += truth.misfits(comparison)
     if is_copy := bool(np.array_equal(comparison.synthetic, comparison.real)):
         notes.append("is a copy of the real scan")

@@ -26,7 +26,7 @@ class Truth:
     def __init__(self, real: Scan, labels: np.ndarray | None = None) -> None:
         """All arrays, here and later, are RAS-ordered and on the real scan's grid."""
         check_brain_alone(real)
-        check_magnitude(real.name, real.voxels)
+        check_magnitude(real)
         self.real, self._labels = real, labels
         self._known: dict = {}
 
@@ -56,7 +56,7 @@ class Truth:
             )
         if not self._lines_up(comparison):
             notes.append(
-                "does not line up with the real scan, and is scored as it lies; if its source is out of line too, "
+                "seems not to line up with the real scan, and is scored as it lies; if its source is out of line too, "
                 "synthesise from the output of `ptrt prepare`, and score against that"
             )
         return notes

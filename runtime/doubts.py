@@ -5,6 +5,7 @@ from typing import Any
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import ENHANCED, Task, display, without_agent
 from ptrt.runtime.imaging.exam import FULL_COVERAGE
+from ptrt.runtime.imaging.overlap import NEGLIGIBLE_PART
 from ptrt.runtime.job import Job, Placed
 from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
@@ -48,7 +49,7 @@ def notes_of(job: Job, task: Task) -> list[str]:
         if placed.given.synthetic:
             notes.append(f"{name} is itself synthetic")
         notes += placed.moves
-        if placed.coverage < FULL_COVERAGE:
+        if placed.coverage < 1 - NEGLIGIBLE_PART:
             notes.append(f"{name} covers {placed.coverage:.0%} of the brain, and the rest is made without it")
         if placed.off_grid > 1 - FULL_COVERAGE:
             notes.append(

@@ -15,7 +15,7 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task, contrast_named, display
 from ptrt.runtime.formats.sources import Source
-from ptrt.runtime.imaging.exam import FULL_COVERAGE, Exam, Member
+from ptrt.runtime.imaging.exam import Exam, Member
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.overlap import share_a_mask
 from ptrt.runtime.imaging.scan import Scan
@@ -96,13 +96,13 @@ class Job:
         partial = {
             placed.identity.contrast: placed.slices.mask
             for placed in self.scans
-            if placed.identity.contrast in further and placed.coverage < FULL_COVERAGE
+            if placed.identity.contrast in further and placed.coverage < 1 - NEGLIGIBLE_SHARE
         }
         parts = []
         for absent in chain(*(combinations(partial, count) for count in range(len(partial), 0, -1))):
             lesser = Task((leader, *(source for source in further if source not in absent)), task.target)
             part = region & ~reduce(np.logical_or, (partial[source] for source in absent))
-            if lesser in network.tasks and np.count_nonzero(part) > (1 - FULL_COVERAGE) * size:
+            if lesser in network.tasks and np.count_nonzero(part) > NEGLIGIBLE_SHARE * size:
                 parts.append((lesser, part))
                 region = region & ~part
         return [(task, region), *parts] if not parts or region.any() else parts

@@ -11,6 +11,7 @@ from ptrt.runtime.core.tasks import display
 from ptrt.runtime.doubts import doubts_of_scan
 from ptrt.runtime.formats.sources import Source
 from ptrt.runtime.imaging.exam import FULL_COVERAGE
+from ptrt.runtime.imaging.plausibility import check_magnitude
 from ptrt.runtime.imaging.scan import Scan
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import Timings
@@ -21,6 +22,8 @@ def aligned_job(synthesizer: Synthesizer, root: Path, case: Case, timings: Timin
     with timings.of("prepare"):
         subject = subject_of(root, case.scans, case.masks)
         exam = read_real_exam(subject, synthesizer.bundle.network, threads=synthesizer.threads).complete()
+        if case.is_check:
+            check_magnitude(exam.scans[case.targets[0]])
         first, *further = (Source(exam.stripped(contrast), None, contrast, None, ()) for contrast in exam.scans)
     first = replace(first, mask=exam.mask(), notes=tuple(exam.moves()))
     job = synthesizer.prepare(first, others=[(None, source) for source in further], timings=timings)

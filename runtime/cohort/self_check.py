@@ -23,7 +23,6 @@ from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import Task, display
 from ptrt.runtime.imaging.comparison import plane_scores
 from ptrt.runtime.imaging.pictures import picture_grid
-from ptrt.runtime.imaging.plausibility import check_magnitude
 from ptrt.runtime.imaging.slices import widest_slices
 from ptrt.runtime.job import Job
 from ptrt.runtime.synthesis import Synthesis
@@ -115,7 +114,6 @@ def is_check(record: Record) -> bool:
 def without_target(job: Job, target: str) -> tuple[Job, np.ndarray]:
     """The job of a check's aligned scans, less the real target, and that target's voxels."""
     (real,) = (placed for placed in job.scans if placed.identity.contrast == target)
-    check_magnitude(real.given.scan.name, real.given.scan.voxels)
     return replace(job, scans=tuple(placed for placed in job.scans if placed is not real)), real.given.scan.voxels
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.imaging.extractor.inputs import POSES, SURVEY_MM
 from ptrt.runtime.imaging.foreground import sparse_sample
+from ptrt.runtime.imaging.scan import Scan
 from ptrt.runtime.imaging.stripping import strip
 from ptrt.runtime.imaging.survey import Survey, survey
 
@@ -23,6 +24,7 @@ WHOLE_BRAIN_ML = 1100
 DIRECTIONS = (("up", "down"), ("forward", "backward"), ("right", "left"))
 CLEAN_TOLERANCE, HEAD_TOLERANCE = 0.45, 0.75  # of a cell; in a head, the survey itself is a little off
 MOST_NEGATIVE_SHARE = 0.25
+RINGING = 0.03  # of bright tissue; interpolation undershoots by less
 MOST_MISFIT = 0.005  # of the brain, both left out by a mask and added to it
 
 
@@ -54,12 +56,13 @@ def check_intensities(name: str, volume: np.ndarray, mask: np.ndarray) -> None:
         raise InputError(f"{name}: looks like a mask or label map, not an MR image; give the scan itself")
 
 
-def check_magnitude(name: str, stripped: np.ndarray) -> None:
+def check_magnitude(scan: Scan) -> None:
     """A real scan that is scored against needs its true zero, since only a gain is fitted."""
-    sample = sparse_sample(stripped)
-    if np.count_nonzero(sample < 0) > MOST_NEGATIVE_SHARE * np.count_nonzero(sample):
+    sample = sparse_sample(scan.voxels)
+    values = sample[np.isfinite(sample) & (sample != 0)]
+    if values.size and np.mean(values < -RINGING * np.percentile(values, 99)) > MOST_NEGATIVE_SHARE:
         raise InputError(
-            f"{name}: is z-scored or largely negative, which no score allows for; give its original values"
+            f"{scan.name}: is z-scored or largely negative, which spoils a score; give its original values"
         )
 
 

@@ -147,11 +147,12 @@ def test_method_names_are_distinct():
         method_names([Path("a"), Path("b/../a")])
 
 
-@pytest.mark.parametrize("homes", [("siteA", "siteB"), ("P/baseline", "P/followup"), (".", "later")])
+@pytest.mark.parametrize("homes", [("siteA", "siteB"), ("P/baseline", "P/followup"), (".", "later"), ("a", "b/a")])
 @pytest.mark.parametrize("first_has", [("t1",), ("flair",), ("t1", "t2")])
 def test_namesakes_in_two_folders_are_kept_apart(tmp_path, homes, first_has):
     first, second = (Path(home, "001").as_posix() for home in homes)
     put(tmp_path / "real", *(f"{first}_{kind}" for kind in first_has), f"{second}_t1", f"{second}_t2", f"{second}_seg")
+    put(tmp_path / "real", Path(homes[0], "002_t1"))
     put(tmp_path / "gan", f"{first}_t2", f"{second}_t2")
     pairs, unpaired, failed = paired(tmp_path)
     expected = [first, second] if "t2" in first_has else [second]
@@ -168,11 +169,28 @@ def test_a_file_that_could_be_of_either_namesake_fails(tmp_path):
     put(tmp_path / "deep", "run1/siteB/001_t2")
     pairs, _, failed = paired(tmp_path, "gan", "deep")
     assert pairs == {"deep/run1/siteB/001_t2": "real/siteB/001_t2"}
-    assert failed == ["gan/001_t2.nii.gz: could be of siteA/001 or siteB/001; put it in a folder of that name"]
+    assert failed == ["gan/001_t2.nii.gz: could be of siteA/001 or siteB/001; put it in subfolders like that subject's"]
 
 
-def test_one_subject_s_scans_may_lie_in_several_folders(tmp_path):
-    put(tmp_path / "real", "inputs/A_t1", "targets/A_t2", "labels/A_seg")
-    put(tmp_path / "gan", "A_t2")
+@pytest.mark.parametrize(
+    ("real", "synthetic"),
+    [
+        (["inputs/A_t1", "targets/A_t2", "labels/A_seg", "inputs/B_t2", "targets/B_t1"], "A_t2"),
+        (["T1_images/A_t1", "T2_images/A_t2", "labels/A_seg"], "T1_images/A_t2"),
+        (["A/MPRAGE/A_t1", "A/TSE/A_t2", "A/A_seg"], "A/A_t2"),
+        (["A/A_t1", "A/A_t2", "A/orig/A_t1", "A/A_seg"], "A_t2"),
+        (["s1/images/A_t1", "s1/images/A_t2", "s1/labels/A_seg", "s2/images/A_t1", "s2/labels/A_seg"], "s1/A_t2"),
+    ],
+)
+def test_one_subject_s_scans_may_lie_in_several_folders(tmp_path, real, synthetic):
+    put(tmp_path / "real", *real)
+    put(tmp_path / "gan", synthetic)
     [pair] = pair_folders(tmp_path / "real", [tmp_path / "gan"]).pairs
-    assert (pair.subject, len(pair.siblings), len(pair.companions)) == ("A", 1, 1)
+    assert (pair.real.shown, len(pair.siblings), len(pair.companions)) == (f"real/{real[1]}.nii.gz", 1, 1)
+
+
+def test_labels_that_could_be_of_either_namesake_are_named(tmp_path):
+    put(tmp_path / "real", "siteA/001_t2", "siteB/001_t2", "labels/001_seg")
+    put(tmp_path / "gan", "siteA/001_t2", "siteB/001_t2")
+    [remark] = paired(tmp_path)[1]
+    assert remark.startswith("real/labels/001_seg.nii.gz: could be of several subjects")

@@ -73,7 +73,7 @@ def test_labels_that_could_follow_either_of_two_scans_are_not_used(tmp_path):
 @pytest.mark.parametrize(
     ("real", "words"),
     [
-        (shifted(coarse("t2")), "does not line up with the real scan"),
+        (shifted(coarse("t2")), "seems not to line up with the real scan"),
         (changed(coarse("t2"), lambda voxels: voxels * (np.arange(28) >= 14)), "the real scan is empty in 5"),
     ],
 )
@@ -82,7 +82,15 @@ def test_a_stripped_real_scan_that_fits_badly_is_named(tmp_path, real, words):
     assert any(words in note for note in case.notes)
 
 
-def test_a_z_scored_real_scan_is_refused(tmp_path):
-    centred = changed(coarse("t2"), lambda voxels: (voxels - voxels[voxels > 0].mean()) * (voxels > 0))
+@pytest.mark.parametrize("centre", [lambda v: (v - v[v > 0].mean()) * (v > 0), lambda v: v - v.mean()])
+def test_a_z_scored_real_scan_is_refused(tmp_path, centre):
+    centred = changed(coarse("t2"), centre)
     with pytest.raises(InputError, match=r"real/a_t2\.nii\.gz: is z-scored"):
         study(tmp_path, real_t1=coarse("t1"), real_t2=centred, gan_t2=coarse("t2"))
+
+
+def test_a_real_scan_in_another_folder_than_the_source_is_named(tmp_path):
+    for path, contrast in (("real/a_t1.nii", "t1"), ("real/later/a_t2.nii", "t2"), ("gan/a_t2.nii", "t2")):
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        nib.save(coarse(contrast), tmp_path / path)
+    assert "check that it is of the same visit" in study(tmp_path).cases[0].notes[0]

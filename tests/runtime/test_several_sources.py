@@ -124,6 +124,14 @@ def test_where_a_further_source_ends_the_rest_is_made_without_it(t2_from, expect
     assert compare(expected, made, BRAIN & (np.arange(14) < 7)).decibels > 28
 
 
+def test_a_part_that_was_masked_out_of_a_further_source_is_made_without_it(t2_from):
+    bite = np.pad(np.ones((40, 40, 3), bool), [(0, 92), (60, 56), (5, 6)])
+    result = t2_from("t1", flair=changed("flair", lambda voxels: np.where(bite, np.nan, voxels)))
+    inner = ndimage.binary_erosion(bite, np.ones((9, 9, 1)))
+    assert np.array_equal(result.image.get_fdata()[inner], t2_from("t1").image.get_fdata()[inner])
+    assert any("the FLAIR covers 9" in note for note in result.notes)
+
+
 @settings(max_examples=8)
 @given(flair_ends=st.integers(6, 14), t1c_starts=st.integers(0, 8))
 def test_each_part_is_made_once_and_by_no_source_that_lacks_much_of_it(synthesizer, flair_ends, t1c_starts):
@@ -135,7 +143,7 @@ def test_each_part_is_made_once_and_by_no_source_that_lacks_much_of_it(synthesiz
     assert np.array_equal(sum(slices.mask.astype(int) for _, slices in passes), whole)
     for contrast, mask in zip(scans, shown, strict=True):
         used = sum(slices.mask for task, slices in passes if contrast in task.sources) > 0
-        assert not (mask > used).any() and (used > mask).sum() <= 0.1 * whole.sum()
+        assert not (mask > used).any() and (used > mask).sum() <= 0.01 * whole.sum()
 
 
 @pytest.mark.parametrize("damaged", ["t1", "flair"])
