@@ -16,6 +16,7 @@ from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import Task, contrast_named, display
 from ptrt.runtime.formats.sources import Source
 from ptrt.runtime.imaging.exam import Exam, Member
+from ptrt.runtime.imaging.filters import eroded
 from ptrt.runtime.imaging.grid import Grid
 from ptrt.runtime.imaging.overlap import share_a_mask
 from ptrt.runtime.imaging.scan import Scan
@@ -23,6 +24,7 @@ from ptrt.runtime.imaging.slices import Slices, joined
 from ptrt.runtime.synthesis import Timings
 
 NEGLIGIBLE_SHARE = 0.003
+RIM_STEPS = 3  # of 2 mm, from each side
 
 
 class Placed(NamedTuple):
@@ -101,11 +103,19 @@ class Job:
         parts = []
         for absent in chain(*(combinations(partial, count) for count in range(len(partial), 0, -1))):
             lesser = Task((leader, *(source for source in further if source not in absent)), task.target)
-            part = region & ~reduce(np.logical_or, (partial[source] for source in absent))
+            part = _without_rims(region & ~reduce(np.logical_or, (partial[source] for source in absent)), region)
             if lesser in network.tasks and np.count_nonzero(part) > NEGLIGIBLE_SHARE * size:
                 parts.append((lesser, part))
                 region = region & ~part
         return [(task, region), *parts] if not parts or region.any() else parts
+
+
+def _without_rims(part: np.ndarray, region: np.ndarray) -> np.ndarray:
+    """Two masks of one brain differ a little in every slice, which is not worth running the network again for."""
+    for plane, whole in zip(part, region, strict=True):
+        if plane.any() and (whole > plane).any() and not eroded(plane[None, ::2, ::2], RIM_STEPS).any():
+            plane[:] = False
+    return part
 
 
 def _completed(slices: Slices, other: Slices) -> Slices:
