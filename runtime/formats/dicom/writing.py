@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import uuid
 from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
@@ -132,8 +133,10 @@ def _inherit(series: Series) -> Any:
     with parsing(series.files[0]):
         for keyword in _COPIED_OR_EMPTY:
             setattr(dataset, keyword, None)
-        # Anonymisers sometimes remove these two, and no image is valid without them.
-        dataset.StudyInstanceUID, dataset.FrameOfReferenceUID = _new_uid(), _new_uid()
+        # Anonymisers sometimes remove these two, and no image is valid without them. One source's results share them.
+        for keyword in ("StudyInstanceUID", "FrameOfReferenceUID"):
+            origin = ascii((keyword, series.files[0].resolve(), source.get("SeriesInstanceUID")))
+            setattr(dataset, keyword, f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, origin).int}")
         for keyword in (*_COPIED_OR_EMPTY, *_COPIED_IF_PRESENT, "StudyInstanceUID", "FrameOfReferenceUID"):
             if source.get(keyword):
                 dataset.add(copy.deepcopy(source[keyword]))

@@ -153,7 +153,10 @@ def test_a_heavily_anonymised_source_still_gives_a_valid_series(tmp_path):
     for dataset in slices:
         for keyword in (*PATIENT, "StudyInstanceUID", "FrameOfReferenceUID", "SeriesNumber", "SliceThickness"):
             del dataset[keyword]
-    write(read_series(save_slices(slices, tmp_path / "in")), tmp_path / "out")
+    series = read_series(save_slices(slices, tmp_path / "in"))
+    write(series, tmp_path / "out")
+    write(series, tmp_path / "sd")
+    assert datasets(tmp_path / "out")[0].StudyInstanceUID == datasets(tmp_path / "sd")[0].StudyInstanceUID
     assert "Error" not in dciodvfy(tmp_path / "out/0001.dcm")
 
 
