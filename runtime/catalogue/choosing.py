@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ptrt.runtime.catalogue.ignoring import HOW_TO_IGNORE
-from ptrt.runtime.catalogue.listing import Entry, Grids
+from ptrt.runtime.catalogue.listing import DAMAGED, Entry, Grids
 from ptrt.runtime.catalogue.sessions import Session
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.tasks import BEST_SOURCES, ENHANCED, Task, display
@@ -87,6 +87,14 @@ class Chooser:
         for scan, reason in self._session.unread:
             if scan.contrast not in (target, first.contrast):
                 yield scan.path.as_posix(), reason
+
+
+def lost_source(session: Session, used: Collection[Entry], unwanted: Collection[str]) -> str | None:
+    """Why a series that would have been a source is none, if too little of it is left to be read and refused."""
+    for scan, why in session.unread:
+        if why == DAMAGED and scan.contrast not in (None, *unwanted, *(one.contrast for one in used)):
+            return f"{scan.path.as_posix()}: {why}, or list it {HOW_TO_IGNORE}"
+    return None
 
 
 def tie(first: Entry, second: Entry) -> str:

@@ -83,7 +83,8 @@ def read_real_exam(
         return real._replace(labels=axial_view(labels.voxels, labels.affine))
     sizes = {contrast: member.coverage / max(1 - member.off_grid, 1e-3) for contrast, member in real.members.items()}
     fullest = max(sizes, key=sizes.__getitem__)
-    if onto is None and sizes[fullest] > 1 / FULL_COVERAGE:
+    would_lose_mask = next(iter(scans)) in masks and fullest not in masks
+    if onto is None and not would_lose_mask and sizes[fullest] > 1 / FULL_COVERAGE:
         del real
         return _assembled({fullest: scans[fullest]} | scans, masks, network, threads)
     return real

@@ -20,6 +20,7 @@ from ptrt.runtime.formats.sources import Source, read_source
 from ptrt.runtime.formats.volumes import ScanLike, grid_of, is_synthetic, member_files, open_image
 from ptrt.runtime.imaging.scan import Scan, same_grid
 
+DAMAGED = "its DICOM files are damaged; export them again"
 BRAIN_MM = 140
 SLAB = 0.9  # of what another scan's field of view can hold of a brain
 

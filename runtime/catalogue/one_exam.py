@@ -7,13 +7,14 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from ptrt.runtime.catalogue.choosing import Chooser
+from ptrt.runtime.catalogue.choosing import Chooser, lost_source
 from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.catalogue.sessions import NOT_NAMED, Catalogue, Session, read_catalogue
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.core.network import Network
 from ptrt.runtime.core.tasks import CONTRASTS, UNENHANCED, contrast_named, display
+from ptrt.runtime.formats.sidecars import Sidecars
 from ptrt.runtime.formats.sources import Source, read_source
 from ptrt.runtime.formats.volumes import ScanLike
 
@@ -79,6 +80,8 @@ class ExamFolder:
         self._keep(lambda scan: scan.contrast != target, f"a real {display(target)}; the result is made without it")
         grids = Grids(self._root)
         chosen = self._choose(grids, source, target)
+        if not source and (lost := lost_source(self._session, chosen, [target, *filter(None, taken)])):
+            raise InputError(f"{self._root}: {lost}")
         masks: list[ScanLike | None] = list(Masks(self._catalogue).of(self._session, chosen, grids))
         masks[0] = masks[0] if mask is None else mask
         with ThreadPoolExecutor(len(chosen)) as pool:
@@ -86,6 +89,8 @@ class ExamFolder:
         # No scan of the exam may be overwritten, used or not.
         real = [entry for entry in _entries(self._catalogue) if not entry.declared.synthetic]
         files = [file for entry in real for file in entry.slices or [self._root / entry.path]]
+        sidecars = Sidecars()
+        files += [file for entry in real if not entry.slices for file in sidecars.files(self._root / entry.path)]
         first = replace(first, files=(*first.files, *files), notes=tuple(self._notes(chosen, masks)))
         return [(said, first), *further, *added], target
 

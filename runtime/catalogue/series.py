@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ptrt.runtime.catalogue.listing import Entry, room_in, room_of
+from ptrt.runtime.catalogue.listing import DAMAGED, Entry, room_in, room_of
 from ptrt.runtime.core.errors import BackendUnavailable, InputError, install_hint
 from ptrt.runtime.formats.declarations import declared
 from ptrt.runtime.formats.dicom.files import (
@@ -104,7 +104,7 @@ def series_entries(root: Path, folders: Sequence[Sequence[Path]]) -> list[Entry]
             for series in suspects:
                 series.files.append(file)  # so that it is refused when it is read
         if damaged and not owners:
-            entries.append(_unreadable(root, files[0].parent, "its DICOM files are damaged; export them again"))
+            entries.append(_unreadable(root, files[0].parent, DAMAGED))
     whole = [series for series in found.values() if series.files]
     homes = [Path(os.path.commonpath(series.files)) for series in whole]
     sharing, patients = Counter(homes), defaultdict(set)

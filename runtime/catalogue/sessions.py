@@ -14,6 +14,8 @@ from ptrt.runtime.formats.names import BIDS_NAME, LABELS, last_word, name_words,
 from ptrt.runtime.formats.sidecars import NNUNET_NAME
 
 BIDS_SUFFIXES = {"t1": "T1w", "t1c": "T1w", "t2": "T2w", "flair": "FLAIR"}
+IGNORED = f"listed in {IGNORE_LIST}"
+_MASK = "a mask or label map"
 NOT_NAMED = "nothing says which contrast it is, and its subject's other scans are named"
 
 
@@ -57,7 +59,7 @@ def read_catalogue(root: Path, outside: Sequence[Path] = (), *, is_owned: bool =
     reasons = {entry: _why_no_scan(entry, is_bids) for entry in entries}
     reasons |= dict.fromkeys(_bare_channels(entries), "an nnU-Net channel whose contrast no dataset.json gives")
     ignored = IgnoreList([root, *outside])
-    reasons |= {entry: f"listed in {IGNORE_LIST}" for entry in entries if not reasons[entry] and entry in ignored}
+    reasons |= {entry: IGNORED for entry in entries if reasons[entry] in (None, _MASK) and entry in ignored}
     candidates = [entry for entry in entries if not reasons[entry]]
     if is_bids:
         sessions = _bids_sessions(candidates)
@@ -67,7 +69,7 @@ def read_catalogue(root: Path, outside: Sequence[Path] = (), *, is_owned: bool =
         sessions = _sessions(joined(by_name(files, name, is_owned), by_study(series), name))
     unused = [(entry, reason) for entry, reason in reasons.items() if reason]
     unused += [pair for session in sessions for pair in session.unread]
-    labels = [(place, entry) for entry in entries if (place := _labelled(entry))]
+    labels = [(place, entry) for entry in entries if reasons[entry] != IGNORED and (place := _labelled(entry))]
     sessions = [session for session in sessions if session.scans or any(one.contrast for one, _ in session.unread)]
     return Catalogue(root, is_bids, sessions, labels, sorted(unused, key=lambda pair: pair[0].path))
 
@@ -77,7 +79,7 @@ def _why_no_scan(entry: Entry, is_bids: bool) -> str | None:
     if said.synthetic:
         return "synthetic"
     if said.labels or _labelled(entry):
-        return "a mask or label map"
+        return _MASK
     if is_bids and not (entry.path.parent.name == "anat" and entry.path.parts[0].startswith("sub-")):
         return "not in a subject's anat folder"
     if is_bids and BIDS_NAME.fullmatch(entry.stem) and not _is_bids_scan(entry):

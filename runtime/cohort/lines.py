@@ -7,7 +7,7 @@ from ptrt.runtime.cohort.batch import Cohort, Outcome
 from ptrt.runtime.cohort.outputs import unused_lines
 from ptrt.runtime.cohort.planning import Plan
 from ptrt.runtime.cohort.records import FAILED, PENDING, Record
-from ptrt.runtime.cohort.summary import OUTDATED
+from ptrt.runtime.cohort.summary import OUTDATED, SUPERSEDED
 from ptrt.runtime.core.tasks import display
 
 
@@ -65,6 +65,8 @@ def outcome_lines(outcome: Outcome, plan: Plan) -> Iterator[str]:
     yield from (f"Not made: {display(gap.target)} for {gap.subject}; {gap.reason}" for gap in outcome.lacking)
     yield from map(str, outcome.measured)
     yield from (f"Not scored: {record.others[-1]}; {record.reason}" for record in outcome.unscored)
+    if superseded := sum(SUPERSEDED in record.doubts for record in outcome.records):
+        yield f"Results in the folder whose sources have since changed: {superseded}. Delete them or make them again."
     if outdated := sum(OUTDATED in record.doubts for record in outcome.records):
         yield f"Results of another version of ptrt that this command does not make again: {outdated}"
     if pending := sum(record.status == PENDING for record in outcome.records):

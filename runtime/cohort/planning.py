@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptrt.runtime.bundle.manifest import Bundle
-from ptrt.runtime.catalogue.choosing import Choice, Chooser
+from ptrt.runtime.catalogue.choosing import Choice, Chooser, lost_source
+from ptrt.runtime.catalogue.ignoring import HOW_TO_IGNORE
 from ptrt.runtime.catalogue.listing import Entry, Grids
 from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.catalogue.rivals import Rivals
@@ -17,8 +18,6 @@ from ptrt.runtime.cohort.outputs import result_names
 from ptrt.runtime.cohort.request import Request
 from ptrt.runtime.core.errors import BundleError, InputError
 from ptrt.runtime.core.tasks import ENHANCED, UNENHANCED, Task, display
-
-NO_MASK = "the --mask folder has no brain mask for it; add one, named after the scan or subject"
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,8 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
         chooser = Chooser(grids, session, tasks)
         for choice, own in _choose(request, session, chooser, rivals, targets, plan).items():
             names = {target: result_names(session, choice.scan, target, is_bids=plan.is_bids) for target in own}
-            case = Case(*choice, tuple(own), names, plan.is_bids, problem=chooser.unsettled(choice))
+            lost = None if request.source else lost_source(session, (choice.scan, *choice.others), own)
+            case = Case(*choice, tuple(own), names, plan.is_bids, problem=lost or chooser.unsettled(choice))
             plan.cases.append(_completed(case, request, session, grids, masks))
     if plan.unserved and not plan.cases and not request.is_filling:
         subject, target, reason = plan.unserved[0]
@@ -108,6 +108,8 @@ def make_plan(request: Request, bundle: Bundle) -> Plan:
             "check --from, --to and --model"
         )
     plan.cases = _one_case_per_output(plan.cases)
+    used = {mask for case in plan.cases for mask in case.masks}
+    plan.ignored = [(name, reason) for name, reason in plan.ignored if request.root / name not in used]
     return plan
 
 
@@ -201,10 +203,9 @@ def _completed(case: Case, request: Request, session: Session, grids: Grids, mas
     if request.dicom and not case.scan.slices:
         return replace(case, problem="is not DICOM, so it has no study to write into; run it without --dicom")
     try:
-        found = masks.of(session, case.scans, grids)
+        return replace(case, masks=masks.of(session, case.scans, grids))
     except InputError as error:
-        return replace(case, problem=str(error))
-    return replace(case, masks=found, problem=NO_MASK if request.masks and not found[0] else None)
+        return replace(case, problem=str(error).removeprefix(f"{case.scan.path.as_posix()}: "))
 
 
 def _one_case_per_output(cases: list[Case]) -> list[Case]:
@@ -218,7 +219,7 @@ def _one_case_per_output(cases: list[Case]) -> list[Case]:
             if owner == len(kept):
                 free.append(target)
             else:
-                clash = f"{case.scan.path.as_posix()} would also give {case.output(target)}; keep one of the two"
+                clash = f"{case.scan.path.as_posix()} would also give {case.output(target)}; list one {HOW_TO_IGNORE}"
                 kept[owner] = replace(kept[owner], problem=clash)
         if free:
             kept.append(replace(case, targets=tuple(free)))

@@ -20,7 +20,7 @@ from ptrt.runtime.catalogue.masks import Masks
 from ptrt.runtime.catalogue.sessions import Catalogue, Session, read_catalogue
 from ptrt.runtime.catalogue.subjects import one_of_each, subject_of
 from ptrt.runtime.cohort.outputs import BRATS_WORDS, real_image, unused_lines
-from ptrt.runtime.cohort.planning import NO_MASK, refuse_if_empty
+from ptrt.runtime.cohort.planning import refuse_if_empty
 from ptrt.runtime.cohort.records import DONE, FAILED, files_of, stamp, unchanged
 from ptrt.runtime.cohort.request import shortened
 from ptrt.runtime.cohort.summary import check_own_file
@@ -130,22 +130,25 @@ class _Preparation:
         grids, labels = Grids(root), self._label_map(session)
         scans = sorted(one_of_each(session), key=lambda scan: any(not grids.same(scan, one) for one in labels))
         masks = self._masks.of(session, scans, grids)
-        if self._mask_folder and not masks[0]:
-            raise InputError(f"{scans[0].path.as_posix()}: {NO_MASK}")
         inputs, sources = files_of(root, [*scans, *labels], masks), [scan.path.as_posix() for scan in scans]
         if (earlier := _own_record(folder)) and not self._overwrite:
             files = [(folder / name, was) for name, was in earlier["files"].items()]
+            named = {placed["source"]: contrast for contrast, placed in earlier["contrasts"].items()}
             is_alike = earlier["sources"] == sources and len(inputs) == len(earlier["inputs"])
+            is_alike &= named == {scan.path.as_posix(): scan.contrast for scan in scans}
             if is_alike and all(unchanged(*pair) for pair in (*files, *zip(inputs, earlier["inputs"], strict=True))):
                 return Prepared(KEPT, place, notes=tuple(earlier["notes"]))
-            raise InputError(f"{folder}: was prepared from other files, or lacks one; pass --overwrite to replace it")
+            raise InputError(
+                f"{folder}: was prepared from other files or contrasts, or lacks a file; pass --overwrite to replace it"
+            )
         stamps, subject = [stamp(path) for path in inputs], subject_of(root, scans, masks)
         if labels:
             subject.scans[LABELS] = root / labels[0].path
         exam = read_real_exam(subject, self._network, with_labels=True, threads=self._threads).complete()
         for reason in mislabelled(exam, self._classifier).values():
             raise InputError(reason)
-        notes = tuple(_notes(exam))
+        doubts = mislabelled(exam, self._classifier, strictly=True).values()
+        notes = (*(shortened(doubt, (root,)) for doubt in doubts), *_notes(exam))
         with atomic_folder(folder) as staged:
             for word, what, scan in _volumes(exam):
                 name = "_".join(filter(None, (session.name, word)))
@@ -174,7 +177,7 @@ def _own_record(folder: Path) -> dict[str, Any] | None:
                 return None
             record = json.loads((folder / RECORD).read_bytes())
             if all(unchanged(folder / name, record["files"][name]) for name in names - {RECORD}):
-                return {key: record[key] for key in ("files", "inputs", "sources", "notes")}
+                return {key: record[key] for key in ("files", "inputs", "sources", "notes", "contrasts")}
     except (OSError, ValueError, LookupError, TypeError):
         pass
     raise InputError(f"{folder}: is in the way, and is not as ptrt prepare wrote it; move or delete it")

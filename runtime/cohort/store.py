@@ -59,7 +59,10 @@ class Store:
     def standing(self, case: Case, target: str) -> Record:
         """The record, if it still describes this input, model, settings and output. Else a pending one."""
         wanted, record = pending_record(self._request, case, target), self.record(case.output(target))
-        if not record or (record.source, record.others, record.recipe) != (wanted.source, wanted.others, wanted.recipe):
+        # A series stays when a later run does not ask for it.
+        has_series = record and record.status == DONE and record.recipe.get("dicom")
+        recipe = wanted.recipe | {"dicom": True} if has_series else wanted.recipe
+        if not record or (record.source, record.others, record.recipe) != (wanted.source, wanted.others, recipe):
             return wanted
         if record.status == FAILED:
             return record

@@ -4,23 +4,26 @@ import base64
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from ptrt.runtime.bundle.manifest import Bundle
+from ptrt.runtime.catalogue.listing import Entry
 from ptrt.runtime.cohort import self_check
 from ptrt.runtime.cohort.planning import Gap, Plan
-from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, SKIPPED, Record
+from ptrt.runtime.cohort.records import DONE, FAILED, PENDING, SKIPPED, Record, files_of, unchanged
 from ptrt.runtime.cohort.request import code_hash
 from ptrt.runtime.cohort.store import Store
-from ptrt.runtime.core.errors import OutputError
+from ptrt.runtime.core.errors import InputError, OutputError
 from ptrt.runtime.core.files import check_output
 from ptrt.runtime.core.tables import csv_bytes
 from ptrt.runtime.core.tasks import display
 
 TABLE, PAGE = "summary.csv", "summary.html"
 LACKING = "lacking"
-OUTDATED = "another version of ptrt made it, and this command does not make it again; make it again or delete it"
-STALE = "the file is an earlier result, which this command does not make again; make it again or delete it"
+NOT_AGAIN = "and this command does not make it again; make it again or delete it"
+OUTDATED = f"another version of ptrt made it, {NOT_AGAIN}"
+SUPERSEDED = f"its sources have changed since it was made, {NOT_AGAIN}"
 _REPORTED = ("source_basis", "source_probability", "brain_ml", "skull_stripped", "backend", "precision", "device")
 COLUMNS = (
     *("status", "output", "source", "from", "to", "reason", "doubts", "mask"),
@@ -47,13 +50,17 @@ def check_own_file(path: Path, signature: bytes) -> None:
 
 def folder_records(store: Store, plan: Plan) -> list[Record]:
     """Every shard's, and the scans of other commands too, in the order in which to look at them."""
+    scans = {scan.path.as_posix(): scan for session in plan.catalogue.sessions for scan in session.scans}
+    planned = {case.output(target) for case in plan.cases for target in case.targets}
     records = {
-        record.output: record
-        if record.recipe.get("code") == code_hash()
-        else replace(record, doubts=[OUTDATED, *record.doubts])
+        record.output: replace(record, doubts=[*_outdated(record, plan.catalogue.root, scans), *record.doubts])
         for record in store.finished_records()
+        if record.output not in planned
     }
-    records |= {one.output: replace(one, reason=f"{one.reason}; {STALE}") for one in store.failures_with_files()}
+    records |= {
+        one.output: replace(one, reason=f"{one.reason}; the file is an earlier result, {NOT_AGAIN}")
+        for one in store.failures_with_files()
+    }
     records |= {case.output(target): store.standing(case, target) for case in plan.cases for target in case.targets}
 
     def urgency(record: Record) -> tuple[int, int, float, str]:
@@ -61,6 +68,16 @@ def folder_records(store: Store, plan: Plan) -> list[Record]:
         return (FAILED, DONE, PENDING, SKIPPED).index(record.status), -len(record.doubts), certainty, record.output
 
     return sorted(records.values(), key=urgency)
+
+
+def _outdated(record: Record, root: Path, scans: dict[str, Entry]) -> list[str]:
+    """Doubts about a result that is no longer planned. Sources that have been taken away raise none."""
+    present = [scans[name] for name in takewhile(scans.__contains__, (record.source, *record.others))]
+    try:
+        is_changed = not all(map(unchanged, files_of(root, present, ()), record.inputs))
+    except InputError:
+        is_changed = True
+    return [SUPERSEDED] * is_changed + [OUTDATED] * (record.recipe.get("code") != code_hash())
 
 
 def gaps(plan: Plan, records: Sequence[Record]) -> list[Gap]:

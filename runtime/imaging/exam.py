@@ -61,16 +61,20 @@ class Exam:
 
     def __init__(self, first: Scan, network: Network, mask: Scan | None = None, threads: int = 1) -> None:
         self._first, self._network, self._threads = first, network, threads
-        self.brain = find_brain(first, mask, threads)
-        self.grid = Grid(first, self.brain, network, threads=threads)
+        self._start(mask)
+
+    def _start(self, mask: Scan | None) -> None:
+        self.brain = find_brain(self._first, mask, self._threads)
+        self.grid = Grid(self._first, self.brain, self._network, threads=self._threads)
         self.members = [Member(self.brain, self.grid.slices(self.brain), partial(overlap.reboxed, self.brain))]
-        self._names, self._own_brain = [first.name], self.brain
+        self._given, self._own_brain = [(self._first, mask)], self.brain
         self._fixed: Volume | None = None
 
     def add(self, scan: Scan, mask: Scan | None = None) -> Member:
         """Register the scan, unless it lies right already. One that cannot be made to fit is refused.
 
-        `mask` is its own brain mask, which is needed only to register it or to widen the exam's brain.
+        `mask` is its own brain mask, which is needed only to register it or to widen the exam's brain. If it is
+        the first scan's too, it was borrowed from this one, and so moves with it.
         """
         laid, own = overlap.on_grid_of(self._first, scan), None
         member = None if laid is None else self._member(scan.name, partial(brain_within, laid))
@@ -79,8 +83,14 @@ class Exam:
         elif overlap.has_more_tissue(scan, member.brain):
             with suppress(InputError):  # what lies within the first scan's brain has passed its checks
                 own = find_brain(scan, mask, self._threads)
+        (_, borrowed), *earlier = self._given
+        if own and mask and borrowed and mask.name == borrowed.name and member.moved_mm > TOLERATED_MM:
+            self._start(overlap.mask_for(self._first, scan, own, member.transform))
+            for pair in earlier:
+                self.add(*pair)
+            return self.add(scan, mask)
         self.members.append(member)
-        self._names.append(scan.name)
+        self._given.append((scan, mask))
         if own is not None:
             self._take_in(scan, own)
         return self.members[-1]
@@ -105,9 +115,9 @@ class Exam:
     def _member(self, name: str, lay: Lay) -> Member:
         member, fits = self._laid(lay), []
         middle = widest_slices(member.slices.mask, 3)
-        for other, other_name in zip(self.members, self._names, strict=True):
+        for other, (given, _) in zip(self.members, self._given, strict=True):
             if np.abs(member.slices.centres(middle) - other.slices.centres(middle)).max() < 1e-3:
-                raise InputError(f"{name}: is the same image as {other_name}; give each scan once")
+                raise InputError(f"{name}: is the same image as {given.name}; give each scan once")
         for other in self.members:
             fits.append(alignment(other.slices, member.slices, self.grid.slice_mm))
             if fits[-1].is_clear:

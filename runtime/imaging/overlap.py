@@ -66,13 +66,25 @@ def shares_beyond(
     return float(lacking.sum() / len(places)), float(1 - on_grid.mean())
 
 
-def widened(first: Scan, brain: Brain, scan: Scan, own: Brain, transform: np.ndarray | None) -> Brain:
-    """The brain on the first scan's grid, with the scan's own brain added."""
-    volume, to_own = axial_view(first.voxels, first.affine), np.linalg.inv(_index_map(scan, own.box, first, transform))
-    mask = np.zeros(volume.shape, bool)
+def _carried(first: Scan, scan: Scan, own: Brain, transform: np.ndarray | None) -> np.ndarray:
+    """The scan's own brain, as axial slices of the first scan's whole grid."""
+    mask = np.zeros(axial_view(first.voxels, first.affine).shape, bool)
+    to_own = np.linalg.inv(_index_map(scan, own.box, first, transform))
     in_plane = apply_affine(to_own, np.moveaxis(np.indices((1, *mask.shape[1:]))[:, 0], 0, -1))
     for z, plane in enumerate(mask):
         plane[:] = _looked_up(own.mask, (in_plane + z * to_own[:3, 0]).round().astype(int))
+    return mask
+
+
+def mask_for(first: Scan, scan: Scan, own: Brain, transform: np.ndarray | None) -> Scan:
+    """The scan's own brain, as a mask of the first scan."""
+    voxels, affine = _carried(first, scan, own, transform).T, box_affine(first.affine, first.voxels.shape, _CORNER)
+    return replace(first, name=f"the mask of {scan.name}", voxels=voxels.view(np.uint8), affine=affine)
+
+
+def widened(first: Scan, brain: Brain, scan: Scan, own: Brain, transform: np.ndarray | None) -> Brain:
+    """The brain on the first scan's grid, with the scan's own brain added."""
+    volume, mask = axial_view(first.voxels, first.affine), _carried(first, scan, own, transform)
     mask[brain.box] |= brain.mask
     box = bounding_box(mask)
     return replace(brain, voxels=volume[box], mask=fill_holes(mask[box]), box=box)

@@ -16,6 +16,7 @@ from ptrt.runtime.bundle.identification import Classifier
 from ptrt.runtime.bundle.manifest import Bundle
 from ptrt.runtime.catalogue.one_exam import open_exam
 from ptrt.runtime.catalogue.sessions import read_catalogue
+from ptrt.runtime.cohort import Cohort
 
 pytest.importorskip("pydicom")
 from dicom_series import T1_TAGS, T2_TAGS, assert_same_in_world, classic_slices, save_slices, write_exam
@@ -230,3 +231,20 @@ def test_a_damaged_series_is_not_passed_over(tmp_path):
     (tmp_path / "b/IM0003.dcm").unlink()
     with pytest.raises(InputError, match="1 slice is missing"):
         choose(tmp_path)
+
+
+def test_nor_is_one_whose_every_file_is_damaged(tmp_path):
+    write_exam(exam := tmp_path / "in/A", {"t1": T1, "t2": T2})
+    for path in (exam / "t1").iterdir():
+        path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(InputError, match="t1: its DICOM files are damaged"):
+        choose(exam)
+    assert choose(exam, source="t2", target="flair")[0] == ["t2"]
+    [case] = Cohort(tmp_path / "in", tmp_path / "out").plan.cases
+    assert case.problem.startswith("A/t1: its DICOM files are damaged")
+
+
+def test_the_sidecar_of_a_scan_that_is_not_used_is_an_input_too(tmp_path):
+    (sidecar := lay_out(tmp_path, "A_t1 A_t2") / "A_t2.json").write_text("{}")
+    [(_, given)], _ = open_exam(tmp_path, Bundle().network, None).read((), None, "t2", None)
+    assert sidecar in given.files

@@ -74,14 +74,25 @@ def test_prepare_replaces_only_its_own_folders_and_only_when_told(tmp_path):
     put(tmp_path / "in/P", t1=coarse("t1"))
     assert [run()[0], run()[0]] == ["done", "kept"]
     put(tmp_path / "in/P", t1=coarse("t1", 1))
-    assert run() == ("failed", "P: was prepared from other files, or lacks one; pass --overwrite to replace it")
+    status, reason = run()
+    assert status == "failed" and reason.startswith("P: was prepared from other files")
     assert np.array_equal(voxels(tmp_path / "out/P/t1.nii.gz"), voxels(coarse("t1")))
     assert run(overwrite=True)[0] == "done"
     assert np.array_equal(voxels(tmp_path / "out/P/t1.nii.gz"), voxels(coarse("t1", 1)))
+    (tmp_path / "in/P/t1.json").write_text('{"ContrastBolusIngredient": "GADOLINIUM"}')
+    assert "other files or contrasts" in run()[1]
     (tmp_path / "out/P/notes.txt").write_text("mine")
     assert "is in the way" in run(overwrite=True)[1] and (tmp_path / "out/P/notes.txt").exists()
     with pytest.raises(OutputError, match="holds the input"):
         prepare_cohort(tmp_path / "in", tmp_path)
+
+
+def test_the_grid_stays_with_the_scan_that_has_the_mask(tmp_path):
+    slab = coarse("t1").slicer[:, :, 8:]
+    put(tmp_path / "in", A_t1=slab, A_t2=coarse("t2"))
+    put(tmp_path / "masks", A_t1_mask=nib.Nifti1Image((voxels(slab) > 0).astype("u1"), slab.affine))
+    prepare_cohort(tmp_path / "in", tmp_path / "out", mask=tmp_path / "masks", threads=1)
+    assert np.array_equal(voxels(tmp_path / "out/A/A_brain_mask.nii.gz"), voxels(slab) > 0)
 
 
 def test_a_scan_that_does_not_fit_fails_its_subject(tmp_path, monkeypatch):
@@ -172,6 +183,7 @@ def test_dicom_goes_back_into_its_study_and_nothing_else_names_the_patient(tmp_p
     header = pydicom.dcmread(written.files[0])
     assert (header.StudyInstanceUID, header.PatientName, header.SyntheticData) == ("1.2.3", "Quixote^Alonso", "YES")
     assert len(Cohort(root, out / "batch", dicom=True).survey()[1]) == 1
+    assert len(Cohort(root, out / "batch").survey()[1]) == 1
     written.files[3].unlink()
     assert not Cohort(root, out / "batch", dicom=True).survey()[1]
     assert not list((out / "batch/.ptrt").glob("*.part"))

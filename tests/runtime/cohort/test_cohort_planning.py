@@ -237,7 +237,8 @@ def test_each_scan_meets_only_its_own_subject_s_masks(plan, monkeypatch):
 
 def test_two_scans_for_one_result_fail_that_case_alone(plan):
     assert masks(plan("a_t1.nii a_t1.nii.gz b_t1", source="t1")) == {
-        "a_t1.nii": "a_t1.nii.gz would also give a_t2.nii.gz; keep one of the two",
+        "a_t1.nii": "a_t1.nii.gz would also give a_t2.nii.gz; "
+        "list one in ptrt-ignore.txt, in the input or output folder",
         "b_t1.nii.gz": None,
     }
 
@@ -259,6 +260,20 @@ def test_a_mask_folder_serves_only_subjects_that_it_names_beyond_doubt(plan, tmp
     assert "no brain mask" in found["y/b_t1.nii.gz"] and "no brain mask" in found["c/t1.nii.gz"]
     with pytest.raises(InputError, match="a brain mask for each subject"):
         plan("", mask=folder / "mask.nii.gz")
+
+
+def test_a_mask_may_be_named_after_its_subject_s_folder(plan, tmp_path):
+    folder = lay_out(tmp_path / "masks", "A_mask visit_mask t1_mask")
+    found = masks(plan("A/t1 B/t1 x/visit/t1 y/visit/t1", mask=folder))
+    assert found.pop("A/t1.nii.gz") == "A_mask.nii.gz"
+    assert ["no brain mask" in reason for reason in found.values()] == [True] * 3
+
+
+def test_a_mask_is_either_used_or_listed_as_not_used(plan, tmp_path):
+    lay_out(tmp_path / "in", "a_t1").joinpath("ptrt-ignore.txt").write_text("b_brain_mask.nii.gz")
+    found = plan("a_brain_mask b_t1 b_brain_mask")
+    assert masks(found) == {"a_t1.nii.gz": "a_brain_mask.nii.gz", "b_t1.nii.gz": None}
+    assert found.ignored == [("b_brain_mask.nii.gz", "listed in ptrt-ignore.txt")]
 
 
 def test_bids_masks_match_by_entities(plan, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 from cohorts import TASK, put, table
 
 from ptrt.runtime.cohort import Cohort
+from ptrt.runtime.cohort.summary import SUPERSEDED
 
 
 def test_the_summary_tells_of_guesses_and_of_what_is_left_out_or_not_made(root, out):
@@ -57,3 +58,12 @@ def test_a_result_that_outlasts_a_failure_and_its_input_is_still_listed(root, ou
     assert "b_t2.nii.gz,b_t1.nii.gz" in (listed := (out / "summary.csv").read_text()) and "an earlier result" in listed
     (out / "b_t2.nii.gz").unlink()
     assert [record.output for record in Cohort(root, out, **TASK).run().records] == ["a_t2.nii.gz"]
+
+
+def test_a_result_whose_source_was_replaced_is_doubted_once_it_is_no_longer_planned(root, out):
+    Cohort(root, out, fill="t2").run()
+    put(root / "a_t2.nii.gz", "t2")
+    assert SUPERSEDED not in Cohort(root, out, fill="t2").run().records[0].doubts
+    put(root / "a_t1.nii.gz", seed=1)
+    outcome = Cohort(root, out, fill="t2").run()
+    assert SUPERSEDED in outcome.records[0].doubts

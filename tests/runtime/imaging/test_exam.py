@@ -148,3 +148,18 @@ def test_motion_costs_a_real_scan_under_0_4_db(synthesizer, real_data):
         return compare(real, made * (made * real).sum() / (made**2).sum(), real > 0).decibels
 
     assert decibels(nib.Nifti1Image(values.clip(min=1) * (inside > 0), grid)) > decibels(flair) - 0.4
+
+
+def test_a_borrowed_mask_moves_with_the_scan_that_it_was_drawn_on():
+    def head(image, shift):
+        voxels = image.get_fdata()
+        margin = np.random.default_rng(0).uniform(20, 60, voxels.shape) * ndimage.binary_dilation(voxels, iterations=4)
+        return read_scan(nib.Nifti1Image(np.roll(np.where(voxels > 0, voxels, margin), shift, 0), image.affine))
+
+    brain = T1.get_fdata() > 0
+    mask = read_scan(nib.Nifti1Image(np.roll(brain, 2, 0).astype("u1"), T1.affine), "the FLAIR's mask")
+    exam = Exam(head(T1, 0), Bundle().network, mask)
+    assert exam.add(head(FLAIR, 2), mask).moved_mm == pytest.approx(3, abs=0.5)
+    found = np.zeros(brain.shape[::-1], bool)
+    found[exam.brain.box] = exam.brain.mask
+    assert (found != brain.T).sum() < 0.01 * brain.sum()
