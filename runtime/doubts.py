@@ -11,7 +11,7 @@ from ptrt.runtime.synthesis import GUESSED_ENHANCEMENT
 
 USUAL_BRAIN_ML = (800, 2100)
 USUAL_BLANK_ML = 2
-# By target, as a share of its median. About one result in 50 of the validation scans is above these.
+# By target, as a share of its median. About one result in 100 of the validation scans is above these.
 USUAL_ERROR = {"t1": 0.4, "t1c": 1.45, "t2": 1.35, "flair": 0.85}
 
 
