@@ -101,7 +101,7 @@ def _read(subject: Subject, classifier: Classifier) -> tuple[Subject, Block | No
     while len(subject.scans.keys() & CONTRASTS) > 1:
         try:
             real = read_real_exam(subject, ANY_NETWORK, with_labels=True)
-            if not (wrong := _odd_leader(real) or mislabelled(real, classifier, strictly=True)):
+            if not (wrong := _odd_leader(real) or mislabelled(real, classifier).suspect):
                 if (block := block_of(real, DEPTH)).planes[:, :-1].any(axis=(1, 2, 3)).sum() < FEWEST_SLICES:
                     raise InputError(f"{real.first.name}: shows under {FEWEST_SLICES * SLICE_MM:.0f} mm of the brain")
                 misfits = [contrast for contrast in CONTRASTS if contrast not in real.scans]

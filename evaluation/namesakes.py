@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ptrt.evaluation.naming import Entry
+from ptrt.runtime.catalogue.listing import grouped
 from ptrt.runtime.formats.names import LABELS
 
 Folders = tuple[str, ...]
@@ -55,10 +56,8 @@ def _home(entry: Entry, homes: set[Folders]) -> Folders | None:
         return folders
     like = [home for home in homes if home and folders and (_holds(folders, home) or _holds(home, folders))]
     if not like and entry.kind == LABELS:
-        shared = {
-            home: max(depth for depth in range(len(home) + 1) if home[:depth] == folders[:depth]) for home in homes
-        }
-        like = [home for home, depth in shared.items() if depth == max(shared.values())]
+        by_shared = grouped(homes, lambda home: max(n for n in range(len(home) + 1) if home[:n] == folders[:n]))
+        like = by_shared[max(by_shared)]
     return like[0] if len(like) == 1 else None
 
 

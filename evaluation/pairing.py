@@ -9,7 +9,7 @@ from pathlib import Path
 from ptrt.evaluation.labels import is_label_map
 from ptrt.evaluation.namesakes import Homes, several_subjects
 from ptrt.evaluation.naming import Entry, describe, describe_real, is_deviation_map
-from ptrt.runtime.catalogue.listing import scan_files
+from ptrt.runtime.catalogue.listing import grouped, scan_files
 from ptrt.runtime.catalogue.sessions import read_catalogue
 from ptrt.runtime.core.errors import InputError
 from ptrt.runtime.formats.names import LABELS
@@ -81,9 +81,7 @@ def pair_folders(real_dir: Path, synthetic_dirs: Sequence[Path], contrast: str |
         method: _synthetic_entries(folder, method, real_dir, contrast, reals)
         for method, folder in zip(pairing.methods, synthetic_dirs, strict=True)
     }
-    by_name: dict[str, list[Entry]] = defaultdict(list)
-    for entry in chain(*offered.values()):
-        by_name[entry.subject[-1]].append(entry)
+    by_name = grouped(chain(*offered.values()), lambda entry: entry.subject[-1])
     homes, placed = Homes(chain(*reals.values())), dict[Entry, Entry]()
     for name, entries in reals.items():
         entries = [_labels_recognised(entry) for entry in entries] if name in by_name else entries

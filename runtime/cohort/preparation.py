@@ -145,10 +145,10 @@ class _Preparation:
         if labels:
             subject.scans[LABELS] = root / labels[0].path
         exam = read_real_exam(subject, self._network, with_labels=True, threads=self._threads).complete()
-        for reason in mislabelled(exam, self._classifier).values():
+        refused, suspect = mislabelled(exam, self._classifier)
+        for reason in refused.values():
             raise InputError(reason)
-        doubts = mislabelled(exam, self._classifier, strictly=True).values()
-        notes = (*(shortened(doubt, (root,)) for doubt in doubts), *_notes(exam))
+        notes = (*(shortened(doubt, (root,)) for doubt in suspect.values()), *_notes(exam))
         with atomic_folder(folder) as staged:
             for word, what, scan in _volumes(exam):
                 name = "_".join(filter(None, (session.name, word)))

@@ -47,14 +47,11 @@ class Store:
             if record := self.record(f"{path.relative_to(self.folder / RECORDS).with_suffix('').as_posix()}.nii.gz"):
                 yield record
 
-    def finished_records(self) -> Iterator[Record]:
-        return (record for record in self.records() if record.status == DONE and self._intact(record))
-
-    def failures_with_files(self) -> Iterator[Record]:
-        """Those that left an earlier result in place."""
-        for record in self.records():
-            if record.status == FAILED and any((self.folder / name).exists() for name in record.earlier_files):
-                yield record
+    def has_result(self, record: Record) -> bool:
+        """Whether it is finished and whole, or failed and left an earlier result in place."""
+        if record.status == FAILED:
+            return any((self.folder / name).exists() for name in record.earlier_files)
+        return record.status == DONE and self._intact(record)
 
     def standing(self, case: Case, target: str) -> Record:
         """The record, if it still describes this input, model, settings and output. Else a pending one."""

@@ -51,17 +51,13 @@ def check_own_file(path: Path, signature: bytes) -> None:
 def folder_records(store: Store, plan: Plan) -> list[Record]:
     """Every shard's, and the scans of other commands too, in the order in which to look at them."""
     scans = {scan.path.as_posix(): scan for session in plan.catalogue.sessions for scan in session.scans}
-    planned = {case.output(target) for case in plan.cases for target in case.targets}
-    records = {
-        record.output: replace(record, doubts=[*_outdated(record, plan.catalogue.root, scans), *record.doubts])
-        for record in store.finished_records()
-        if record.output not in planned
-    }
-    records |= {
-        one.output: replace(one, reason=f"{one.reason}; the file is an earlier result, {NOT_AGAIN}")
-        for one in store.failures_with_files()
-    }
-    records |= {case.output(target): store.standing(case, target) for case in plan.cases for target in case.targets}
+    records = {case.output(target): store.standing(case, target) for case in plan.cases for target in case.targets}
+    for record in (one for one in store.records() if one.output not in records and store.has_result(one)):
+        if record.status == FAILED:
+            listed = replace(record, reason=f"{record.reason}; the file is an earlier result, {NOT_AGAIN}")
+        else:
+            listed = replace(record, doubts=[*_outdated(record, plan.catalogue.root, scans), *record.doubts])
+        records[record.output] = listed
 
     def urgency(record: Record) -> tuple[int, int, float, str]:
         certainty = record.report["source_probability"] if record.doubts else 1
